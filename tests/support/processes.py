@@ -1,0 +1,53 @@
+"""Servers and scripts in processes of their own, as users run them."""
+
+import os
+import signal
+import socket
+import subprocess
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+def user_environment(**more):
+    """The test environment, less the settings that a user would not have."""
+    ours = ("MIXEDQ_HOST", "VLLM_ENABLE_V1_MULTIPROCESSING", "PYTHONPATH")
+    return {name: value for name, value in os.environ.items() if name not in ours} | more
+
+
+@contextmanager
+def running_server(command, log_path, **options):
+    """Run `vllm serve` on a free loopback port, and yield an OpenAI client for it."""
+    import openai
+
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    with log_path.open("w") as log:
+        server = subprocess.Popen(
+            [*map(str, command), "--host", "127.0.0.1", "--port", str(port)],
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            **{"env": user_environment()} | options,
+        )
+    try:
+        while not _is_healthy(port):
+            assert server.poll() is None, log_path.read_text()
+            time.sleep(0.5)
+        yield openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
+    finally:
+        server.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            server.wait(30)
+        with suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+
+
+def _is_healthy(port):
+    with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5):
+        return True
+    return False

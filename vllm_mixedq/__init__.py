@@ -1,0 +1,42 @@
+"""A vLLM quantization plugin that gives every layer its own precision.
+
+The names in `__all__` are the public Python API. Importing the package imports neither torch nor vLLM.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from vllm_mixedq.errors import CheckpointError, MixedqError, RecipeError, UnsupportedError
+
+if TYPE_CHECKING:
+    from vllm_mixedq.engine.explain import explain
+    from vllm_mixedq.kernels.module import QuantizedLinear, quantize_linear
+
+__version__ = "0.1.0"
+__all__ = [
+    "CheckpointError",
+    "MixedqError",
+    "QuantizedLinear",
+    "RecipeError",
+    "UnsupportedError",
+    "explain",
+    "quantize_linear",
+    "register",
+]
+
+_LAZY_NAMES = {
+    "explain": "engine.explain",
+    "QuantizedLinear": "kernels.module",
+    "quantize_linear": "kernels.module",
+}
+
+
+def register() -> None:
+    """Make `--quantization mixedq` known to vLLM, which calls this through an entry point."""
+    importlib.import_module("vllm_mixedq.engine.config")
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY_NAMES:
+        raise AttributeError(f"module 'vllm_mixedq' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"vllm_mixedq.{_LAZY_NAMES[name]}"), name)
