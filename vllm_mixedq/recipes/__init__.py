@@ -1,0 +1,1 @@
+"""Recipe files, name matching, checkpoint configs, and the resolver that joins them. No torch here."""
