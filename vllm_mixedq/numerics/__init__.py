@@ -1,0 +1,1 @@
+"""The one definition of the arithmetic: quantizing, packing and their inverses, in plain PyTorch."""

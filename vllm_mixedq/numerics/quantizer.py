@@ -1,0 +1,147 @@
+"""Quantize a weight: round to nearest, with scales from each block's range or from a search over clipped ones."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from vllm_mixedq.errors import CheckpointError
+from vllm_mixedq.numerics import codes, hadamard, packing
+from vllm_mixedq.numerics.weights import QuantizedWeight, in_groups, pack_zeros, slabs
+from vllm_mixedq.schemes.elements import E4M3, INT8, Scale
+from vllm_mixedq.schemes.schema import WHOLE, Rounding, WeightScheme, ceil_div
+
+_CLIP_RATIOS = tuple(1 - step / 40 for step in range(1, 21))
+# A power-of-two scale has only one smaller neighbour worth trying.
+_POWER_OF_TWO_CLIP_RATIOS = (0.5,)
+
+
+def require_finite(values: Tensor, name: str) -> None:
+    if values.numel() and not all(bound.isfinite() for bound in torch.aminmax(values)):
+        raise CheckpointError(
+            f"{name} holds NaN or infinity. The checkpoint is damaged, or does not fit its dtype: "
+            "download it again, or serve it in bfloat16."
+        )
+
+
+@torch.no_grad()
+def quantize(
+    weight: Tensor,
+    scheme: WeightScheme,
+    rounding: Rounding = "rtn",
+    hadamard_block: int = 1,
+    device: torch.device | None = None,
+    name: str = "the weight",
+) -> QuantizedWeight:
+    """Quantize an `[N, K]` weight on `device`, a slab at a time, so that no float32 copy of it exists."""
+    blocks = _Blocks(weight, scheme, hadamard_block, device or weight.device, name)
+    scales, zeros = blocks.parameters(1.0)
+    if rounding == "clip":
+        least_error = blocks.squared_error(scales, zeros)
+        for ratio in _POWER_OF_TWO_CLIP_RATIOS if scheme.scale is Scale.UE8M0 else _CLIP_RATIOS:
+            other_scales, other_zeros = blocks.parameters(ratio)
+            error = blocks.squared_error(other_scales, other_zeros)
+            is_better = error < least_error
+            least_error = torch.minimum(error, least_error)
+            scales = other_scales.where(is_better, scales)
+            if zeros is not None and other_zeros is not None:
+                zeros = other_zeros.where(is_better, zeros)
+    rows, cols = weight.shape
+    bits = scheme.element.bits
+    packed = torch.empty(rows, packing.packed_length(cols, bits), dtype=torch.uint8, device=blocks.device)
+    for slab in blocks.slabs:
+        slab_scales, slab_zeros = blocks.for_rows(slab, scales, zeros)
+        slab_codes = blocks.encode(blocks.values(slab), slab_scales, slab_zeros)
+        packed[slab] = packing.pack(slab_codes.flatten(1)[:, :cols], bits)
+    block = scheme.block_shape(rows, cols)
+    return QuantizedWeight(
+        scheme,
+        rows,
+        cols,
+        block,
+        packed,
+        scales,
+        pack_zeros(zeros, scheme),
+        blocks.global_scale,
+        hadamard_block,
+    )
+
+
+class _Blocks:
+    """A weight seen as blocks, with each block's range."""
+
+    def __init__(
+        self, weight: Tensor, scheme: WeightScheme, hadamard_block: int, device: torch.device, name: str
+    ) -> None:
+        self._weight = weight
+        self._scheme = scheme
+        self._hadamard_block = hadamard_block
+        self.device = device
+        rows, cols = weight.shape
+        height, width = scheme.block_shape(rows, cols)
+        self._height, self._width = min(height, rows), min(width, cols)
+        self.slabs = list(slabs(rows, cols, device))
+        lowest, highest = (self._per_row() for _ in range(2))
+        for slab in self.slabs:
+            values = self.values(slab)
+            lowest[slab], highest[slab] = values.amin(2), values.amax(2)
+        require_finite(lowest, name)
+        require_finite(highest, name)
+        self._lowest = self._by_block(lowest).amin(1).clamp_(max=0)
+        self._highest = self._by_block(highest).amax(1).clamp_(min=0)
+        self.global_scale = None
+        if scheme.global_scale:
+            largest = torch.maximum(self._highest.max(), -self._lowest.min()).reshape(1)
+            self.global_scale = codes.encode_scales(Scale.FP32, largest / (self._top * E4M3.largest))
+
+    @property
+    def _top(self) -> float:
+        """What a block's largest magnitude is scaled to."""
+        element = self._scheme.element
+        # int8_channel keeps to +-127, as W8A8 kernels expect. Other integers also use their lowest code.
+        if not element.is_integer or (element == INT8 and self._scheme.block[1] == WHOLE):
+            return element.largest
+        return element.largest + 0.5
+
+    def _per_row(self) -> Tensor:
+        rows, cols = self._weight.shape
+        return torch.empty(rows, ceil_div(cols, self._width), dtype=torch.float32, device=self.device)
+
+    def _by_block(self, per_row: Tensor) -> Tensor:
+        return pad(per_row, (0, 0, 0, -len(per_row) % self._height)).unflatten(0, (-1, self._height))
+
+    def values(self, slab: slice) -> Tensor:
+        return in_groups(hadamard.rotate(self._weight[slab].to(self.device), self._hadamard_block), self._width)
+
+    def parameters(self, ratio: float) -> tuple[Tensor, Tensor | None]:
+        """Return stored scales and zero points for blocks whose range is cut to `ratio` of its size."""
+        scheme = self._scheme
+        if not scheme.zero_point:
+            scales = torch.maximum(self._highest, -self._lowest) * ratio / self._top
+            if self.global_scale is not None:
+                scales = scales / self.global_scale
+            return codes.encode_scales(scheme.scale, scales), None
+        top_code = (1 << scheme.element.bits) - 1
+        stored = codes.encode_scales(scheme.scale, (self._highest / top_code - self._lowest / top_code) * ratio)
+        zeros = (-self._lowest * ratio / stored.float()).round_().clamp_(0, top_code)
+        return stored, zeros.to(torch.uint8)
+
+    def for_rows(self, slab: slice, scales: Tensor, zeros: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Return float32 scales and zero points that broadcast over a slab's groups."""
+        block_rows = torch.arange(slab.start, slab.stop, device=self.device) // self._height
+        decoded = codes.decode_scales(self._scheme.scale, scales[block_rows])[..., None]
+        if self.global_scale is not None:
+            decoded = decoded * self.global_scale
+        return decoded, None if zeros is None else zeros[block_rows][..., None]
+
+    def encode(self, values: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
+        # An e4m3 scale can round to zero; its block is then all zeros.
+        return codes.encode(self._scheme.element, values / scales.where(scales > 0, torch.inf), zeros)
+
+    def squared_error(self, scales: Tensor, zeros: Tensor | None) -> Tensor:
+        errors = self._per_row()
+        for slab in self.slabs:
+            values = self.values(slab)
+            slab_scales, slab_zeros = self.for_rows(slab, scales, zeros)
+            rounded = codes.decode(self._scheme.element, self.encode(values, slab_scales, slab_zeros), slab_zeros)
+            errors[slab] = rounded.mul_(slab_scales).sub_(values).square_().sum(2)
+        return self._by_block(errors).sum(1)
