@@ -1,0 +1,43 @@
+"""Fixtures for emulated and compiled libraries. Each is built once, into a temporary folder."""
+
+import ctypes
+import functools
+
+import pytest
+
+from benchmarks.cuda_resources import SETUP, build
+from tests.kernels.cuda.emulation import Card, build_emulated, emulated_card, real_sm
+from vllm_mixedq.kernels.cuda import CudaKernel
+
+
+@pytest.fixture(scope="session")
+def emulated_library(tmp_path_factory):
+    """Return a function from an SM to the emulated library that serves it."""
+    built = functools.cache(lambda sm: build_emulated(tmp_path_factory.mktemp("emulated"), sm))
+    # These SMs compile the same source as an earlier one.
+    return lambda sm: built({86: 80, 100: 90, 120: 89, 121: 89}.get(sm, sm))
+
+
+@pytest.fixture(scope="session")
+def nvcc_for():
+    def choose(sm):
+        try:
+            return SETUP["choose_nvcc"]({sm})[0]
+        except SETUP["BuildError"]:
+            pytest.skip(f"no nvcc here compiles for SM{sm}")
+
+    return choose
+
+
+@pytest.fixture(scope="session")
+def compiled_library(tmp_path_factory, nvcc_for):
+    """Return a function from an SM to the library that setup.py builds for it."""
+    return functools.cache(lambda sm: nvcc_for(sm) and build(sm, tmp_path_factory.mktemp("compiled")))
+
+
+@pytest.fixture
+def card(request, emulated_library, compiled_library):
+    if request.param != "real":
+        return emulated_card(emulated_library(request.param), request.param)
+    library = ctypes.CDLL(str(compiled_library(real_sm())))
+    return Card(real_sm(), CudaKernel(library), "cuda", library)

@@ -1,0 +1,146 @@
+"""What setup.py builds, and the machine code that each SM gets."""
+
+import ctypes
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks.cuda_resources import SETUP, SMS, print_details, print_summary, read_kernels, resident_warps
+from tests.kernels.cuda.emulation import ROOT, SHARED_KIB, emulated_card
+from tests.kernels.cuda.problems import problem
+from vllm_mixedq.kernels.cuda import CudaKernel, unsplit_launches
+
+BuildError = SETUP["BuildError"]
+
+
+def expected_mma(sm, math):
+    if math == "Fp8" and sm in (89, 120, 121):
+        return "QMMA.16832.F32.E4M3.E4M3"
+    return "HMMA.16816.F32.BF16" if math == "Bf16" else "HMMA.1688.F32" if sm == 75 else "HMMA.16816.F32"
+
+
+@pytest.mark.parametrize("sm", [sm if sm == 89 else pytest.param(sm, marks=pytest.mark.slow) for sm in SMS])
+def test_machine_code(compiled_library, sm, capsys):
+    kernels = read_kernels(compiled_library(sm))
+    gemms = [kernel for kernel in kernels if kernel.tokens]
+    assert len(kernels) == (5 if sm < 80 else 11 if sm < 89 else 24)
+    assert {each for gemm in gemms for each in gemm.launches(sm)} == {
+        *unsplit_launches(sm, False),
+        *unsplit_launches(sm, sm >= 89),
+    }
+    for kernel in kernels:
+        assert not kernel.stack_bytes and not any(op.startswith(("STL", "LDL")) for op in kernel.opcodes), kernel.name
+        assert any(op.startswith("LDG") and ".128" in op for op in kernel.opcodes), kernel.name
+    for gemm in gemms:
+        assert gemm.tensor_opcodes == {expected_mma(sm, gemm.types[-1])}, gemm.name
+        loads = [op for op in gemm.main_loop if op.startswith(("LDG.", "LDGSTS", "LDS"))]
+        assert any(".128" in op for op in loads) and not any(".U8" in op or ".U16" in op for op in loads), gemm.name
+        is_pipelined = gemm.function == "tiled_gemm" and sm >= 80
+        assert is_pipelined == any(op.startswith("LDGSTS") and ".128" in op for op in loads), gemm.name
+        for launch in gemm.launches(sm):
+            assert gemm.shared_bytes(launch) <= 1024 * SHARED_KIB[sm]
+            assert resident_warps(sm, gemm.registers, gemm.threads(launch), gemm.shared_bytes(launch)), gemm.name
+
+    print_details(sm, kernels)
+    print_summary({sm: kernels})
+    assert capsys.readouterr().out.count("| tiled 64 fp16 |") == 2
+
+
+def test_the_library_loads_with_no_driver_and_exports_only_its_interface(compiled_library):
+    path = compiled_library(89)
+    library = ctypes.CDLL(str(path))
+    assert [sm for sm in SMS if library.mixedq_cuda_runs_on(sm)] == [89]
+    assert not hasattr(library, "cudaLaunchKernel")
+    assert "libcuda" not in subprocess.check_output(["ldd", path], text=True)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, this would launch on host pointers")
+def test_a_launch_with_no_driver_raises(compiled_library, emulated_library):
+    stand_in = emulated_card(emulated_library(89), 89).kernel._cuda
+    kernel = CudaKernel(ctypes.CDLL(str(compiled_library(89))), stand_in, "cpu")
+    with pytest.raises(RuntimeError, match=r"did not launch: .*(driver|device)"):
+        kernel.multiply(problem(1, 8, 16))
+
+
+@pytest.mark.parametrize(
+    ("text", "sms"),
+    [
+        ("8.0;9.0a", {80: False, 90: False}),
+        (" 7.5  8.6+PTX ", {75: False, 86: True}),
+        ('"7.0 10.0f,12.1a+PTX;"', {100: False, 121: True}),
+        ("8.9+PTX 8.9 sm_120", {89: True, 120: False}),
+        ("Volta;Ampere;Ada", {80: False, 86: True, 89: True}),
+    ],
+)
+def test_arch_lists(text, sms):
+    assert SETUP["parse_arch_list"](text) == sms
+
+
+def program(path, script):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{script}\n")
+    path.chmod(0o755)
+    return path
+
+
+def test_with_no_list_the_gpus_of_the_machine_decide(tmp_path, monkeypatch):
+    monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(BuildError, match="saw no NVIDIA GPU; set TORCH_CUDA_ARCH_LIST"):
+        SETUP["wanted_sms"]()
+    program(tmp_path / "nvidia-smi", r"printf '8.9\n12.0\n8.9\n[N/A]\n'")
+    assert SETUP["wanted_sms"]() == {89: False, 120: False}
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0")
+    assert SETUP["wanted_sms"]() == {80: False}
+
+
+def test_the_first_compiler_that_knows_the_gpu_is_chosen(tmp_path, monkeypatch):
+    old = program(tmp_path / "old/bin/nvcc", "echo sm_80")
+    wheel = program(tmp_path / "venv/lib/python3.12/site-packages/nvidia/cu99/bin/nvcc", "echo sm_80 sm_990")
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "old"))
+    monkeypatch.setenv("VIRTUAL_ENV", str(tmp_path / "venv"))
+    assert SETUP["choose_nvcc"]({80}) == (old.resolve(), {80})
+    assert SETUP["choose_nvcc"]({80, 990, 991}) == (wheel.resolve(), {80, 990})
+
+
+def build_extensions(folder, **variables):
+    """Run setup.py on a copy of the sources, with no C++ compiler for the CPU kernel."""
+    shutil.copytree(ROOT / "csrc", folder / "csrc")
+    shutil.copy(ROOT / "setup.py", folder)
+    environment = os.environ | {"CXX": "no-such-compiler", "MAX_JOBS": "1"} | variables
+    command = [sys.executable, "setup.py", "--quiet", "build_ext", "--build-lib", "out"]
+    subprocess.run(command, cwd=folder, env=environment, check=True, capture_output=True)
+    return folder / "out/vllm_mixedq/kernels"
+
+
+@pytest.mark.parametrize(
+    ("arch_list", "reason"),
+    [
+        ("8.9", "exited with 1: error: planted); use CUDA 12.4"),
+        ("eight", "'eight' is not a GPU architecture; set TORCH_CUDA_ARCH_LIST"),
+        ("6.1\n7.0", "needs 7.5 or later, not 6.1 7.0; set TORCH_CUDA_ARCH_LIST"),
+        ("99.0", "no nvcc was found that compiles for SM990; point CUDA_HOME"),
+    ],
+)
+def test_a_failure_still_installs_and_leaves_its_fix(tmp_path, arch_list, reason):
+    script = r'[ "$1" = --list-gpu-code ] && echo sm_89 && exit; printf "note\nerror: planted\n" >&2; exit 1'
+    program(tmp_path / "cuda/bin/nvcc", script)
+    built = build_extensions(tmp_path, TORCH_CUDA_ARCH_LIST=arch_list, CUDA_HOME=str(tmp_path / "cuda"))
+    texts = {path.name: path.read_text() for path in built.iterdir()}
+    assert set(texts) == {"_cpu.failed", "_cuda.failed"}
+    assert reason in texts["_cuda.failed"] and "install a C++17 compiler" in texts["_cpu.failed"]
+    assert all("\n" not in text and text.endswith("reinstall vllm_mixedq") for text in texts.values())
+
+
+@pytest.mark.slow
+def test_the_wheels_compiler_builds_several_sms_with_ptx(tmp_path, nvcc_for):
+    nvcc = next((each for each in SETUP["find_nvccs"]() if "site-packages" in each.parts), None) or nvcc_for(90)
+    built = build_extensions(tmp_path, TORCH_CUDA_ARCH_LIST="7.5;8.0 9.0a+PTX", CUDA_HOME=str(Path(nvcc).parents[1]))
+    library = ctypes.CDLL(str(built / "_cuda.so"))
+    # SM89 would get SM80's code, which has no FP8.
+    assert [sm for sm in (70, *SMS) if library.mixedq_cuda_runs_on(sm)] == [75, 80, 86, 90, 100, 120, 121]

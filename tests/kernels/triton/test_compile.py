@@ -1,0 +1,138 @@
+"""What the compiler makes of real launch plans, on each SM, with no driver."""
+
+import re
+
+import pytest
+import torch
+
+from vllm_mixedq.kernels.triton.devices import has_async_mma, shared_memory_limit
+from vllm_mixedq.kernels.triton.gemm import gemm
+from vllm_mixedq.kernels.triton.launch import plan_input_quantization, plan_launches, problem_of
+from vllm_mixedq.kernels.triton.offline import compile_launch, empty_operands
+from vllm_mixedq.kernels.triton.tiles import every_tiling
+from vllm_mixedq.schemes.names import parse_input
+
+BF16, FP16 = torch.bfloat16, torch.float16
+N, K = 4096, 4096
+_WIDE_LOAD = re.compile(r"UTMALDG|LDG(STS)?\..*(64|128)")
+
+
+def _compiled_gemm(operands):
+    """Compile every launch of the plan, check what holds for all of them, and return the GEMM."""
+    sm, found = operands.target.sm, None
+    for launch in plan_launches(operands)[1]:
+        binary = compile_launch(launch, sm)
+        label = f"{launch.function.__name__} {launch.arguments.get('TILES', '')}"
+        assert binary.stack_bytes == binary.scratch_bytes == 0, label
+        assert binary.shared_bytes <= shared_memory_limit(sm), label
+        assert binary.tensor_memory_columns <= 512, label
+        if sm < 89:
+            assert not re.search(r"e4m3|e5m2", re.sub(r"(?s)\.section.*|//[^\n]*", "", binary.ptx)), label
+        if launch.function is gemm:
+            found = binary
+    return found
+
+
+def _instruction(binary):
+    (name,) = {opcode.partition(".")[0] for opcode in binary.tensor_core_opcodes} or {None}
+    return name
+
+
+def _assert_loads_vectors(binary):
+    assert any(map(_WIDE_LOAD.match, binary.main_loop or binary.opcodes))
+
+
+@pytest.mark.parametrize(
+    ("weight", "input", "sm", "tokens", "instruction"),
+    [
+        ("fp8_block", "none", 75, 1, None),
+        ("fp8_block", "none", 80, 1, "HMMA"),
+        ("int8_channel", "int8_token", 86, 4096, "IMMA"),
+        ("fp8_channel", "fp8_token", 89, 32, "QMMA"),
+        ("fp8_block", "fp8_g128", 90, 16, "QGMMA"),
+        ("fp8_block", "fp8_g128", 90, 4096, "QGMMA"),
+        ("int4_g32_zp", "none", 90, 4096, "HGMMA"),
+        ("nvfp4", "nvfp4", 100, 16, "UTCOMMA"),
+        ("mxfp8", "mxfp8", 120, 16, "QMMA"),
+        ("fp8_block", "fp8_g128", 121, 1, "QMMA"),
+    ],
+)
+def test_the_main_kernels(weight, input, sm, tokens, instruction):
+    binary = _compiled_gemm(empty_operands(weight, input, sm, (tokens, N, K), FP16 if sm == 75 else BF16))
+    assert _instruction(binary) == instruction
+    _assert_loads_vectors(binary)
+    assert any(opcode.startswith("UTMALDG") for opcode in binary.opcodes) == (sm >= 90 and tokens >= 64)
+    if sm in (89, 90) and input.startswith("fp8"):
+        # These cards' FP8 sums are short, so each step must end in float32 arithmetic.
+        assert binary.main_loop["FFMA"] + binary.main_loop["FADD"] >= 8
+    if input == "mxfp8":
+        assert all(".SF." in opcode for opcode in binary.tensor_core_opcodes)
+
+
+@pytest.mark.parametrize(("name", "sm"), [("fp8_static", 89), ("int8_g32_e4m3", 80)])
+def test_input_quantization_clamps_and_moves_vectors(name, sm):
+    operands = empty_operands("int4_g32", name, sm, (8, N, K))
+    *_, launch = plan_input_quantization(operands.x, parse_input(name), operands.input_scale)
+    binary = compile_launch(launch, sm)
+    assert any(opcode.startswith("LDG") and "128" in opcode for opcode in binary.opcodes)
+    assert any(opcode.startswith("STG") and opcode.endswith(("64", "128")) for opcode in binary.opcodes)
+    # A cast that saturates would hide a missing clamp from any test of values.
+    top = int(parse_input(name).element.largest)
+    assert re.search(rf"FMNMX[^;]*, {top},", binary.sass)
+
+
+def _expected_instruction(operands, tiles):
+    sm, operand = operands.target.sm, problem_of(operands).operand(tiles.block_k)
+    kind = {BF16: "H", FP16: "H", torch.int8: "I", torch.float8_e4m3fn: "Q", torch.uint8: "O"}.get(operand)
+    if kind is None:
+        return None
+    if not has_async_mma(sm):
+        return f"{kind}MMA"
+    if tiles.num_warps < 4:
+        # One warp at a time, these cards have no FP8 instruction, and widen to float16.
+        return "IMMA" if kind == "I" else "HMMA"
+    return f"{kind}GMMA" if sm == 90 else f"UTC{kind}MMA"
+
+
+SWEEP = [
+    *(("fp8_block", "none", sm, FP16 if sm in (75, 86) else BF16) for sm in (75, 80, 86, 90)),
+    *(("fp8_block", "fp8_g128", sm, BF16) for sm in (89, 90, 100, 120)),
+    ("fp8_channel", "fp8_token", 103, BF16),
+    ("fp8_tensor", "fp8_static", 89, FP16),
+    ("fp8_e5m2_channel", "fp8_token", 90, FP16),
+    ("fp8_g128", "fp8_g128", 90, BF16),
+    *(("int4_g128", "none", sm, BF16) for sm in (80, 100)),
+    *(("int4_g32_zp", "none", sm, FP16) for sm in (75, 89, 90)),
+    ("int4_g64", "fp8_token", 90, BF16),
+    ("int4_g128", "int4_token", 87, BF16),
+    *(("int8_channel", "int8_token", sm, FP16) for sm in (75, 86, 90)),
+    ("int8_g128_zp", "int8_token", 80, BF16),
+    ("int7_g16_zp", "none", 86, BF16),
+    ("fp6_e3m2_g32_ue8m0", "fp8_token", 100, BF16),
+    ("nvfp4", "none", 121, BF16),
+    *(("mxfp8", "mxfp8", sm, BF16) for sm in (100, 120)),
+    *(("mxfp4", "mxfp4", sm, BF16) for sm in (110, 120)),
+    *(("nvfp4", "nvfp4", sm, BF16) for sm in (100, 121)),
+    ("fp8_block", "none", 80, torch.float32),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("weight", "input", "sm", "dtype"), SWEEP, ids=str)
+def test_every_tiling(weight, input, sm, dtype):
+    operands = empty_operands(weight, input, sm, (16, N, K), dtype)
+    for tiles in every_tiling(problem_of(operands)):
+        binary = _compiled_gemm(operands._replace(config=(*tiles, 2 if tiles.block_m == 16 else 1)))
+        assert _instruction(binary) == _expected_instruction(operands, tiles), tiles
+        _assert_loads_vectors(binary)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(1, 1, 1), (4096, 4097, 4095), (4096, 4104, 4128)], ids=str)
+@pytest.mark.parametrize(
+    ("weight", "input", "sm"),
+    [("fp8_block", "fp8_g128", 90), ("int4_g32_zp", "none", 86), ("nvfp4", "nvfp4", 120), ("mxfp8", "mxfp8", 100)],
+)
+def test_ragged_shapes_compile_and_fit(weight, input, sm, shape):
+    for launch in plan_launches(empty_operands(weight, input, sm, shape))[1]:
+        assert compile_launch(launch, sm).shared_bytes <= shared_memory_limit(sm)

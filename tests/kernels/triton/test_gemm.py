@@ -1,0 +1,151 @@
+"""The GEMM against the reference: in the interpreter, or on the card if there is one."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.kernels.triton.cases import DEVICE, check, gaussian, operands_of, problem, quantized
+from vllm_mixedq.numerics import codes, packing, sharding
+from vllm_mixedq.numerics.weights import lay_out_input
+from vllm_mixedq.schemes.fallback import why_not_native
+from vllm_mixedq.schemes.names import parse_input, parse_weight
+from vllm_mixedq.schemes.targets import gpu
+
+WEIGHTS = (
+    *("fp8_tensor", "fp8_channel", "fp8_block", "fp8_block_ue8m0", "fp8_64x64", "fp8_48x96", "fp8_allx256"),
+    *("fp8_e5m2_channel", "fp8_e5m2_block", "fp6_e2m3_g32_ue8m0", "fp6_e3m2_g64", "mxfp8", "mxfp4", "nvfp4"),
+    *("int2_g16", "int3_g64", "int4_g32", "int4_g128", "int5_g32", "int6_g128", "int7_g16", "int8_g128"),
+    *("int2_g64_zp", "int3_g32_zp", "int4_g128_zp", "int5_g16_zp", "int6_g64_zp", "int7_g128_zp", "int8_g32_zp"),
+    *("int8_channel", "int8_channel_zp", "int4_channel"),
+)
+INPUTS = (
+    *("fp8_static", "fp8_token", "fp8_g128", "fp8_g64_ue8m0", "mxfp8", "mxfp4", "nvfp4"),
+    *("int8_token", "int8_g256", "int4_token"),
+)
+SMS = (75, 80, 86, 89, 90, 100, 120)
+HALVES = (torch.bfloat16, torch.float16)
+RAGGED = (5, 70, 296)
+MAIN_PAIRS = [
+    ("fp8_block", "fp8_g128", 90),
+    ("fp8_block", "none", 80),
+    ("fp8_channel", "fp8_token", 89),
+    ("int4_g32_zp", "none", 90),
+    ("int8_channel", "int8_token", 86),
+    ("mxfp8", "mxfp8", 100),
+    ("nvfp4", "nvfp4", 120),
+]
+
+
+def _native_pairs():
+    """Yield every pair that some SM runs, taking those SMs in turn."""
+    for turn, (weight, input) in enumerate(itertools.product(WEIGHTS, INPUTS)):
+        sms = [sm for sm in SMS if not why_not_native(parse_weight(weight), parse_input(input), gpu(sm))]
+        if sms:
+            yield weight, input, sms[(turn + turn // len(INPUTS)) % len(sms)]
+
+
+@pytest.mark.parametrize(("sm", "dtype"), [(80, torch.bfloat16), (90, torch.float16)], ids=str)
+@pytest.mark.parametrize("weight", WEIGHTS)
+def test_every_weight_with_16_bit_input(weight, sm, dtype):
+    check(problem(weight, "none", sm, RAGGED, dtype, bias=True))
+
+
+@pytest.mark.parametrize(("weight", "input", "sm"), list(_native_pairs()))
+def test_every_native_pair(weight, input, sm):
+    check(problem(weight, input, sm, (3, 20, 160), HALVES[len(weight) % 2]))
+
+
+@pytest.mark.parametrize("sm", SMS)
+@pytest.mark.parametrize("weight", ["fp8_block", "int4_g128"])
+def test_every_sm(weight, sm):
+    check(problem(weight, "none", sm, (3, 40, 256), torch.float16))
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (17, 130, 255), (40, 72, 256), (150, 144, 256)], ids=str)
+@pytest.mark.parametrize(("weight", "input", "sm"), MAIN_PAIRS)
+def test_shapes(weight, input, sm, shape):
+    check(problem(weight, input, sm, shape, bias=True))
+
+
+@pytest.mark.parametrize(("weight", "input", "sm"), MAIN_PAIRS)
+def test_float32_input(weight, input, sm):
+    check(problem(weight, input, sm, (3, 40, 160), torch.float32, bias=True))
+
+
+@pytest.mark.parametrize("first_column", [0, 3])
+@pytest.mark.parametrize("tokens", [4, 70])
+@pytest.mark.parametrize(("weight", "input", "sm"), MAIN_PAIRS[:4])
+def test_a_slice_of_a_wider_input_equals_its_copy(weight, input, sm, tokens, first_column):
+    operands = problem(weight, input, sm, (tokens, 32, 128))
+    wider = torch.full((tokens, 192), torch.nan, dtype=torch.bfloat16, device=DEVICE)
+    view = wider[:, first_column : first_column + 128].copy_(operands.x)
+    assert torch.equal(check(operands._replace(x=view)), check(operands))
+
+
+@pytest.mark.parametrize(
+    ("weight", "input", "sm"), [*MAIN_PAIRS, ("fp8_tensor", "fp8_static", 90), ("int3_32x32_zp", "none", 80)]
+)
+def test_joined_shards_keep_their_own_scales(weight, input, sm):
+    shards = [quantized(gaussian(rows, 256, seed=rows) * rows / 50, weight) for rows in (144, 24, 48)]
+    check(operands_of(gaussian(3, 256).bfloat16(), sharding.join_rows(shards), input, sm))
+
+
+@pytest.mark.parametrize(("weight", "input", "sm"), MAIN_PAIRS)
+def test_a_shard_cut_inside_its_blocks(weight, input, sm):
+    shard = sharding.take_columns(sharding.take_rows(quantized(gaussian(192, 400), weight), 96, 192), 200, 400)
+    x = lay_out_input(gaussian(3, 200).bfloat16(), 1, shard.left_pad, None)
+    check(operands_of(x, shard, input, sm))
+
+
+@pytest.mark.parametrize("stop", [256, 128])
+def test_act_order(stop):
+    groups = torch.randperm(256, generator=torch.Generator().manual_seed(0)).to(DEVICE) // 64
+    shard = sharding.take_columns(sharding.group_columns(quantized(gaussian(40, 256), "int4_g64_zp"), groups), 0, stop)
+    x = lay_out_input(gaussian(3, stop).bfloat16(), 1, 0, shard.column_order)
+    check(operands_of(x, shard, "none", 80))
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("sm", [80, 89])
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("fp8", 254), ("fp8_e5m2", 248), ("fp6_e2m3", 64), ("fp6_e3m2", 64), ("fp4", 16), ("int4", 16), ("int8", 256)],
+)
+def test_every_finite_code_decodes_exactly(name, count, sm, dtype):
+    weight = quantized(gaussian(16, 16), f"{name}_channel")
+    element = weight.scheme.element
+    every = torch.arange(1 << element.bits, device=DEVICE).to(torch.uint8)
+    finite = every[[not codes.has_non_finite(element, code) for code in every]]
+    assert len(finite) == count
+    table = finite[torch.arange(256) % count].view(16, 16)
+    weight = replace(weight, codes=packing.pack(table, element.bits), scales=torch.ones_like(weight.scales))
+    out = check(operands_of(torch.eye(16, dtype=dtype, device=DEVICE), weight, "none", sm))
+    assert torch.equal(out.T.float(), codes.decode(element, table))
+
+
+@pytest.mark.parametrize("tokens", [3, 70])
+@pytest.mark.parametrize(("weight", "input", "sm"), MAIN_PAIRS)
+def test_zero_rows_groups_and_blocks_give_exact_zeros(weight, input, sm, tokens):
+    x, values = gaussian(tokens, 256).bfloat16(), gaussian(144, 256)
+    x[0], x[1, :128], values[:128, 128:], values[130] = 0, 0, 0, 0
+    out = check(operands_of(x, quantized(values, weight), input, sm))
+    assert not out[0].any()
+    assert not out[1, :128].any()
+    assert not out[:, 130].any()
+
+
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_a_static_scale_saturates(tokens):
+    x = torch.tensor([1e4, -1e4], device=DEVICE).repeat(tokens, 16).bfloat16()
+    operands = operands_of(x, quantized(torch.eye(32, device=DEVICE), "fp8_tensor"), "fp8_static", 90)
+    out = check(operands._replace(input_scale=torch.ones(1, device=DEVICE)))
+    assert torch.equal(out, x.sign() * 448)
+
+
+@pytest.mark.parametrize(("input", "sm"), [("none", 80), ("none", 120), ("nvfp4", 100)])
+def test_nvfp4_does_not_overflow_float16(input, sm):
+    weight = quantized(torch.full((8, 4096), 6e-3, device=DEVICE), "nvfp4")
+    out = check(operands_of(torch.full((1, 4096), 100.0, device=DEVICE).half(), weight, input, sm))
+    assert torch.allclose(out.float(), torch.tensor(2457.6), rtol=1e-3)

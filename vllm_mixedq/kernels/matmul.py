@@ -1,0 +1,67 @@
+"""A quantized weight made ready for its kernel."""
+
+from dataclasses import replace
+
+from torch import Tensor, nn
+
+from vllm_mixedq.kernels import ops
+from vllm_mixedq.numerics.weights import QuantizedWeight, lay_out_input
+from vllm_mixedq.schemes.schema import InputScheme
+from vllm_mixedq.schemes.targets import Target
+
+# LoRA and MLA look for a tensor called `weight`.
+_TENSOR_NAMES = (
+    "weight",
+    "weight_scale",
+    "weight_zeros",
+    "weight_global_scale",
+    "input_scale",
+    "column_order",
+)
+
+
+class Matmul:
+    """Multiplies by one weight. The tensors live on the module that owns it, as its parameters.
+
+    A module that owns several gives each a `suffix` for its tensors' names.
+    """
+
+    def __init__(
+        self,
+        weight: QuantizedWeight,
+        input: InputScheme | None,
+        turns: tuple[ops.Turn, ...],
+        target: Target,
+        suffix: str = "",
+        batch_invariant: bool = False,
+    ) -> None:
+        sizes = weight.rows, weight.cols, weight.block
+        self.job = ops.Multiplication(turns, weight.scheme, input, target, *sizes, batch_invariant)
+        self._description = str(self.job)
+        self._hadamard_block = weight.hadamard_block
+        self._left_pad = weight.left_pad
+        self._names = tuple(name + suffix for name in _TENSOR_NAMES)
+
+    def install(self, owner: nn.Module, weight: QuantizedWeight, input_scale: Tensor | None = None) -> None:
+        codes = ops.kernel_named(self.job.kernel).prepare(weight)
+        tensors = codes, weight.scales, weight.zeros, weight.global_scales, input_scale, weight.column_order
+        for name, tensor in zip(self._names, tensors, strict=True):
+            owner.register_parameter(name, None if tensor is None else nn.Parameter(tensor, requires_grad=False))
+
+    def __call__(self, owner: nn.Module, x: Tensor, bias: Tensor | None) -> Tensor:
+        codes, scales, zeros, global_scales, input_scale, order = [owner._parameters[name] for name in self._names]
+        flat = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
+        flat = lay_out_input(flat, self._hadamard_block, self._left_pad, order)
+        out = ops.linear(flat, codes, scales, zeros, global_scales, input_scale, bias, self._description)
+        return out if x.ndim == 2 else out.view(*x.shape[:-1], out.shape[1])
+
+    def weight_of(self, owner: nn.Module) -> QuantizedWeight:
+        codes, scales, zeros, global_scales, _, order = (getattr(owner, name) for name in self._names)
+        prepared = self.job.weight_from(codes, scales, zeros, global_scales)
+        return replace(
+            prepared,
+            codes=ops.kernel_named(self.job.kernel).restore(prepared),
+            hadamard_block=self._hadamard_block,
+            left_pad=self._left_pad,
+            column_order=order,
+        )

@@ -1,0 +1,1 @@
+"""Our Triton kernels: one GEMM over a few decoders, and input quantization."""
