@@ -1,0 +1,146 @@
+"""Logprobs against Transformers', for every kind of layer that the host implements."""
+
+import pytest
+import torch
+from PIL import Image
+from transformers import AutoTokenizer, Qwen2VLConfig, Qwen2VLForConditionalGeneration, Qwen2VLImageProcessor
+from vllm import SamplingParams
+
+from tests.support.engines import generate, prompt_logprobs, start_engine
+from tests.support.models import (
+    load_reference,
+    random_token_ids,
+    reference_distributions,
+    reference_logprobs,
+    write_model,
+)
+
+# In float32 only the order of additions differs, and the errors are near 1e-6.
+EXACT = 1e-4
+
+MODELS = {
+    "grouped queries": ("qwen3", {}),
+    "one KV head of odd size": ("qwen3", {"num_key_value_heads": 1, "head_dim": 22}),
+    "Transformers backend": ("llama", {}),
+    "learned positions": ("gpt2", {}),
+    "ALiBi": ("bloom", {}),
+    "window": ("mistral", {"sliding_window": 24}),
+    "soft cap, mixed windows": (
+        "gemma2",
+        {"sliding_window": 24, "attn_logit_softcapping": 1.0, "num_hidden_layers": 5},
+    ),
+    "sinks, biased experts": ("gpt_oss", {"sliding_window": 24}),
+    "experts": ("qwen3_moe", {}),
+}
+
+
+def worst_error(outputs, reference):
+    """The largest error of any prompt or generated token's logprob."""
+    errors = []
+    for output in outputs:
+        completion = output.outputs[0]
+        token_ids = [*output.prompt_token_ids, *completion.token_ids]
+        entries = [*(output.prompt_logprobs or [None])[1:], *completion.logprobs]
+        scored = token_ids[-len(entries) :]
+        actual = torch.tensor([entry[token].logprob for entry, token in zip(entries, scored, strict=True)])
+        errors.append((actual - reference_logprobs(reference, token_ids)[-len(entries) :]).abs().max())
+    return torch.stack(errors).max()
+
+
+def generate_batch(llm, lengths, max_tokens=12, **sampling):
+    prompts = [{"prompt_token_ids": random_token_ids(length, seed)} for seed, length in enumerate(lengths)]
+    params = SamplingParams(max_tokens=max_tokens, seed=0, ignore_eos=True, logprobs=0, **sampling)
+    return llm.generate(prompts, params, use_tqdm=False)
+
+
+@pytest.mark.parametrize(("model_type", "overrides"), MODELS.values(), ids=MODELS)
+def test_a_mixed_batch_matches(tmp_path, model_type, overrides):
+    folder = write_model(tmp_path, model_type, **overrides)
+    # The longest prompt spans two steps and several tiles, while the others decode beside it.
+    with start_engine(folder, dtype="float32", max_num_batched_tokens=384) as llm:
+        outputs = generate_batch(llm, [1, 17, 40, 450], prompt_logprobs=0)
+    reference = load_reference(folder)
+    if model_type == "bloom":
+        # vLLM's Bloom has the exact GELU, and Transformers' the tanh approximation.
+        for block in reference.transformer.h:
+            block.mlp.gelu_impl = torch.nn.GELU()
+    assert worst_error(outputs, reference) < EXACT
+
+
+@pytest.mark.parametrize(
+    ("model_type", "feature", "without"),
+    [
+        ("mistral", {"sliding_window": 24}, {"sliding_window": 25}),
+        ("gemma2", {"attn_logit_softcapping": 1.0}, {"attn_logit_softcapping": None}),
+    ],
+)
+def test_the_tolerance_catches_a_wrong_variant(tmp_path, model_type, feature, without):
+    folder = write_model(tmp_path, model_type, **feature)
+    with start_engine(folder, dtype="float32") as llm:
+        outputs = generate_batch(llm, [40])
+    assert worst_error(outputs, load_reference(folder, **without)) > 100 * EXACT
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "llama", "gpt2"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.02), ("float16", 0.003)])
+def test_16_bit_types_match(tmp_path, model_type, dtype, tolerance):
+    folder, token_ids = write_model(tmp_path, model_type), random_token_ids(100)
+    with start_engine(folder, dtype=dtype) as llm:
+        actual = prompt_logprobs(llm, token_ids)
+    reference = load_reference(folder)
+    assert (actual - reference_logprobs(reference, token_ids)).abs().mean() < tolerance
+
+    last_matrix = [weight for weight in reference.base_model.parameters() if weight.ndim == 2][-1]
+    last_matrix.data.zero_()
+    assert (actual - reference_logprobs(reference, token_ids)).abs().mean() > 3 * tolerance
+
+
+def test_a_cached_prefix_gives_the_same_logprobs(qwen3):
+    with start_engine(qwen3, dtype="float32", block_size=16) as llm:
+        generate_batch(llm, [100])
+        outputs = generate_batch(llm, [100, 30])
+    assert outputs[0].num_cached_tokens == 96
+    assert worst_error(outputs, load_reference(qwen3)) < EXACT
+
+
+def test_preemption_changes_no_token(qwen3):
+    def run(**cache):
+        with start_engine(qwen3, dtype="float32", max_model_len=96, disable_log_stats=False, **cache) as llm:
+            outputs = generate_batch(llm, [20, 21, 22], max_tokens=50, frequency_penalty=0.5)
+            counts = [metric.value for metric in llm.get_metrics() if metric.name == "vllm:num_preemptions"]
+        return [output.outputs[0].token_ids for output in outputs], sum(counts)
+
+    roomy, _ = run()
+    cramped, num_preemptions = run(block_size=16, num_gpu_blocks_override=9)
+    assert num_preemptions > 0
+    assert cramped == roomy
+
+
+def test_a_request_can_fill_the_context(qwen3):
+    token_ids = random_token_ids(63)
+    with start_engine(qwen3, dtype="float32", max_model_len=64) as llm:
+        output = generate(llm, token_ids, max_tokens=9, prompt_logprobs=0)
+    assert output.outputs[0].token_ids == [reference_distributions(qwen3, token_ids)[-1].argmax()]
+
+
+def test_a_vision_model_serves_text_and_refuses_images(tmp_path):
+    text = load_reference(write_model(tmp_path, "qwen2"))
+    settings = {key: value for key, value in text.config.to_dict().items() if key != "model_type"}
+    rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [4, 6, 6]}
+    vision = {"depth": 1, "embed_dim": 32, "num_heads": 2, "hidden_size": 128}
+    config = Qwen2VLConfig(text_config=settings | {"rope_parameters": rope}, vision_config=vision)
+    model = Qwen2VLForConditionalGeneration(config)
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    model.lm_head.load_state_dict(text.lm_head.state_dict())
+    model.save_pretrained(tmp_path)
+    Qwen2VLImageProcessor().save_pretrained(tmp_path)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path)
+    tokenizer.add_tokens(["<|image_pad|>", "<|video_pad|>"], special_tokens=True)
+    tokenizer.save_pretrained(tmp_path)
+
+    with start_engine(tmp_path, dtype="float32", limit_mm_per_prompt={"image": 1, "video": 0}) as llm:
+        with pytest.raises(ValueError, match="does not implement image"):
+            llm.generate({"prompt": "<|image_pad|>", "multi_modal_data": {"image": Image.new("RGB", (56, 56))}})
+        outputs = generate_batch(llm, [5, 40], prompt_logprobs=0)
+    # On text alone every rotary axis has the same position, so the text model is the reference.
+    assert worst_error(outputs, text) < EXACT

@@ -1,0 +1,78 @@
+"""The worker that runs vLLM's Triton-free CPU model runner."""
+
+# First, since it replaces torch's streams and events before the rest of vLLM binds them.
+import vllm.v1.worker.cpu.shm  # noqa: F401
+
+# isort: split
+import gc
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from vllm.config import CompilationMode
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
+from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
+from vllm.v1.worker.worker_base import CompilationTimes
+
+from vllm_mixedq.host import resources
+from vllm_mixedq.host.patches import patch_compiler, patch_worker
+from vllm_mixedq.host.refusals import unsupported
+
+WARM_UP_TOKENS = 8
+
+
+class HostWorker(Worker):
+    """Stands in for vLLM's CPU worker, which needs the CPU build's NUMA ops and preloaded libraries."""
+
+    def init_device(self) -> None:
+        patch_worker()
+        if self.compilation_config.mode == CompilationMode.VLLM_COMPILE:
+            patch_compiler()
+        torch.set_num_threads(resources.thread_count(self.vllm_config))
+        self.device = torch.device("cpu")
+        init_worker_distributed_environment(
+            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
+        )
+        set_random_seed(self.model_config.seed)
+        self.model_runner = StandaloneCPUModelRunner(self.vllm_config, self.device)
+        # Loading runs three full collections, a second each over all of vLLM. `shutdown` unfreezes.
+        gc.freeze()
+
+    def determine_available_memory(self) -> int:
+        return resources.kv_cache_bytes(self.vllm_config, self.model_runner.get_kv_cache_layer_configs().values())
+
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
+        super().initialize_from_config(kv_cache_config)
+        if not all(cache.transpose(1, 2).is_contiguous() for cache in self.model_runner.kv_caches):
+            raise unsupported("a KV cache with padded pages")
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        # One short pass compiles the model if that was asked for. It also makes a layer that cannot run here
+        # fail at start, rather than end the engine on the first request.
+        num_tokens = min(WARM_UP_TOKENS, self.scheduler_config.max_num_batched_tokens)
+        with self._compiler_stance():
+            self.model_runner._dummy_run(num_tokens, skip_attn=True, is_profile=True)
+        set_random_seed(self.model_config.seed)
+        return CompilationTimes(
+            language_model=self.compilation_config.compilation_time,
+            encoder=self.compilation_config.encoder_compilation_time,
+        )
+
+    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
+        with self._compiler_stance():
+            return super().execute_model(*args, **kwargs)
+
+    def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        with torch.compiler.set_stance("force_eager"):
+            return super().sample_tokens(*args, **kwargs)
+
+    def sleep(self, level: int = 1) -> None:
+        raise unsupported("sleep mode", "Stop the engine instead")
+
+    def _compiler_stance(self) -> Any:
+        # vLLM wraps small helpers in torch.compile whatever the mode. Each would stall the first request that
+        # uses it for many seconds, and need a C++ compiler.
+        eager = self.compilation_config.mode == CompilationMode.NONE
+        return torch.compiler.set_stance("force_eager") if eager else nullcontext()
