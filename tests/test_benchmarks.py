@@ -1,0 +1,67 @@
+"""Each benchmark runs end to end, on sizes that prove only that. No time is judged here."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.models import write_model
+
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+BARE = """
+import runpy, sys
+for name in ("vllm", "regex", "yaml", "transformers", "huggingface_hub"):
+    sys.modules[name] = None
+sys.argv.pop(0)
+sys.path.insert(0, {folder!r})
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def results(tmp_path, script, *arguments, bare=False):
+    python = [sys.executable, "-c", BARE.format(folder=str(BENCHMARKS))] if bare else [sys.executable]
+    command = [*python, BENCHMARKS / script, *map(str, arguments), "--save", tmp_path / "out.json"]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    return json.loads((tmp_path / "out.json").read_text())["results"]
+
+
+def test_the_gemm_benchmark_needs_only_torch_and_triton(tmp_path):
+    rows = results(tmp_path, "gemm.py", "--quick", "--models", "smollm2-135m", "--batches", 1, 16, bare=True)
+    assert [row["shape"] for row in rows[:2]] == [[1, 960, 576], [16, 960, 576]] and len(rows) == 8
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_input_quantization(tmp_path):
+    arguments = "--cols", 256, "--backend", "aot_eager", "--traces", tmp_path / "traces"
+    rows = results(tmp_path, "input_quantization.py", *arguments, bare=True)
+    assert len(rows) == len(list((tmp_path / "traces").iterdir())) == 12
+    assert all(row["temporaries_over_input"] >= 2 for row in rows if row["implementation"] == "eager")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "arguments", "key"),
+    [
+        ("race_startup.py", ["--model", "smollm2-135m"], "from_the_table_seconds"),
+        ("engine_decode.py", ["--tokens", 4, "--rounds", 1], "speedup"),
+    ],
+)
+def test_one_figure_benchmarks(tmp_path, script, arguments, key):
+    assert results(tmp_path, script, *arguments)[key] >= 0
+
+
+@pytest.mark.slow
+def test_loading_stays_within_two_layers_of_the_quantized_model(tmp_path):
+    assert results(tmp_path, "load_memory.py")["peak_above_the_model_in_layers"] < 2
+
+
+@pytest.mark.slow
+def test_serving(tmp_path):
+    arguments = ["--model", write_model(tmp_path / "model", vocab_size=10_048), "--batches", 2, "--input-len", 4]
+    arguments += ["--output-len", 2, "--num-iters", 1, "--num-iters-warmup", 0, "--disable-detokenize"]
+    (row,) = results(tmp_path, "serving.py", *arguments, "--stock", "fp8_per_channel", "--recipe", "fp8_channel")
+    assert row["speedup"] > 0

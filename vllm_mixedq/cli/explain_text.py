@@ -1,0 +1,83 @@
+"""An `Explanation` as text for people."""
+
+import itertools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from vllm_mixedq.engine.report import Explanation, LayerReport
+from vllm_mixedq.engine.summary import format_bytes, format_fallbacks, format_table
+from vllm_mixedq.errors import printable
+
+_LAYER_NUMBER = re.compile(r"(?<=\.)\d{1,9}(?=\.)")
+
+
+def render(explanation: Explanation) -> str:
+    if explanation.total_bytes is None:
+        sections = [[f"target {explanation.target}"], *map(_one_layer, explanation.layers)]
+    else:
+        sections = [_folded_table(explanation.layers), _fallbacks(explanation.layers), _totals(explanation)]
+    sections.append([f"warning: {warning}" for warning in explanation.warnings])
+    return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
+
+
+def _one_layer(layer: LayerReport) -> list[str]:
+    others = [shard.rpartition(".")[2] for shard in layer.shards if shard != layer.name]
+    rows = [
+        ("stored", layer.stored),
+        ("weight", layer.weight),
+        ("input", layer.input),
+        ("kernel", layer.kernel),
+    ]
+    rows += [("runs with", ", ".join(others))] * bool(others)
+    rows += [("why", reason) for reason in layer.why] + [("fallback", step) for step in layer.fallbacks]
+    return [layer.name, *(f"  {line}" for line in format_table(rows, num_right_aligned=0))]
+
+
+def _folded_table(layers: list[LayerReport]) -> list[str]:
+    """Layers that differ only in their number share a row."""
+    parts_of = Counter(layer.name for layer in layers)
+    has_times = any(layer.decode_time for layer in layers)
+    rows: dict[tuple[str, ...], list[tuple[int, int]]] = defaultdict(list)
+    for layer in layers:
+        name = layer.name
+        if parts_of[name] > 1:
+            name += f" ({', '.join(shard.rpartition('.')[2] for shard in layer.shards)})"
+        number = _LAYER_NUMBER.search(name)
+        before, after = (name[: number.start()], name[number.end() :]) if number else (name, "")
+        key: tuple[str, ...] = before, after, layer.stored, layer.weight, layer.input, layer.kernel, layer.rule or ""
+        key += (layer.decode_time or "",) * has_times
+        rows[key].append((int(number[0]) if number else -1, layer.bytes or 0))
+    table: list[tuple[str, ...]] = [
+        ("layer", "stored", "weight", "input", "kernel", "rule", *["a token"] * has_times, "bytes")
+    ]
+    for (before, after, *columns), members in rows.items():
+        numbers = _ranges(number for number, _ in members) if after else ""
+        table.append((before + numbers + after, *columns, format_bytes(sum(size for _, size in members))))
+    return format_table(table, num_right_aligned=1)
+
+
+def _ranges(numbers: Iterable[int]) -> str:
+    ordered = sorted(numbers)
+    runs = [[number for _, number in run] for _, run in itertools.groupby(enumerate(ordered), lambda p: p[1] - p[0])]
+    text = ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
+    return text if len(ordered) == 1 else f"{{{text}}}"
+
+
+def _fallbacks(layers: list[LayerReport]) -> list[str]:
+    return format_fallbacks(Counter(step for layer in layers for step in layer.fallbacks))
+
+
+def _totals(explanation: Explanation) -> list[str]:
+    ranks = f" on each of {explanation.tp} ranks" if explanation.tp > 1 else ""
+    lines = [f"Weights for {explanation.target}: {format_bytes(explanation.total_bytes or 0)}{ranks}"]
+    if explanation.cards:
+        rows = [
+            (card.card, format_bytes(card.kv_cache_bytes), f"{card.kv_cache_tokens or 0:,} tokens")
+            if card.kv_cache_bytes > 0
+            else (card.card, "does not fit", "")
+            for card in explanation.cards
+        ]
+        lines.append("Left for a 16-bit KV cache, at most (90% of the card, less the weights):")
+        lines += [f"  {line}" for line in format_table(rows, num_right_aligned=2)]
+    return lines

@@ -1,0 +1,1 @@
+"""The vLLM side. Importing this package, or `explain`, imports neither torch nor vLLM."""

@@ -1,0 +1,73 @@
+"""Say what every layer will do, with no GPU and no weights. Explaining named layers imports no torch."""
+
+import os
+from collections.abc import Sequence
+
+from vllm_mixedq.engine.report import Explanation, LayerReport
+from vllm_mixedq.errors import MixedqError, did_you_mean, printable
+from vllm_mixedq.kernels.machine import local_device, machine_for
+from vllm_mixedq.recipes.layers import usual_layer
+from vllm_mixedq.recipes.model_files import open_checkpoint
+from vllm_mixedq.recipes.parsing import RecipeSource, load_recipe
+from vllm_mixedq.recipes.resolver import Resolver
+from vllm_mixedq.schemes.kernels import Machine
+from vllm_mixedq.schemes.targets import parse_target
+
+MAX_NAME_LENGTH = 1000
+_MAX_SUGGESTIONS = 5
+
+
+def explain(
+    model: str | os.PathLike[str],
+    recipe: RecipeSource = None,
+    *,
+    target: str | None = None,
+    tp: int = 1,
+    layers: Sequence[str] = (),
+    trust_remote_code: bool = False,
+) -> Explanation:
+    """Resolve a hub id or a folder as the engine would on `target`: by default the recipe's, or this machine.
+
+    With `layers`, only those checkpoint names are resolved, and no model is built.
+    """
+    if tp < 1:
+        raise MixedqError(f"the TP size is {tp}, and must be at least 1.")
+    loaded = load_recipe(recipe)
+    here = local_device()
+    chosen = parse_target(target) if target is not None else loaded.target or here
+    machine = machine_for(here, None, in_engine=True) if chosen == here else Machine(chosen, chosen, {}, True)
+    model = os.path.expanduser(model)
+    checkpoint = open_checkpoint(model, fetch_headers=not layers)
+    resolver = Resolver(loaded, checkpoint, machine)
+    if layers:
+        return _explain_named(resolver, [layers] if isinstance(layers, str) else layers, tp)
+    from vllm_mixedq.engine.meta_model import explain_model
+
+    return explain_model(model, resolver, tp, trust_remote_code)
+
+
+def _explain_named(resolver: Resolver, names: Sequence[str], tp: int) -> Explanation:
+    tensors = resolver.checkpoint.tensors
+    reports, warnings = [], list[str]()
+    for written in names:
+        name = written.strip().removesuffix(".weight")
+        if not 0 < len(name) <= MAX_NAME_LENGTH:
+            raise MixedqError(
+                f"a layer's name has 1 to {MAX_NAME_LENGTH} characters, as model.layers.0.mlp.down_proj does."
+            )
+        plan = resolver.resolve(usual_layer(name, tensors))
+        is_one_shard = any(shard.name == name for shard in plan.layer.shards)
+        for part in plan.parts():
+            if own := [shard for shard in part if shard.shard.name == name or not is_one_shard]:
+                reports.append(LayerReport.of(plan, part, name, None, described=own))
+        if tensors and reports[-1].shards[0] not in tensors:
+            hint = printable(did_you_mean(name, tensors.modules)) if len(warnings) < _MAX_SUGGESTIONS else ""
+            warnings.append(f"the checkpoint has no tensors under '{printable(name)}'.{hint}")
+    return Explanation(
+        resolver.machine.target.name,
+        tp,
+        None,
+        None,
+        reports,
+        warnings=warnings + resolver.widening_warnings(),
+    )

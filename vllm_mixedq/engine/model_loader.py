@@ -1,0 +1,34 @@
+"""What a quantization method needs from the model loader, which vLLM does not pass to it."""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+from vllm_mixedq.recipes.headers import TensorIndex, read_headers
+
+
+def running_loader() -> tuple[Any, Any] | None:
+    """Return the loader that is building a model further up the stack, and that model's config."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "load_model" and isinstance(frame.f_locals.get("self"), BaseModelLoader):
+            return frame.f_locals["self"], frame.f_locals["model_config"]
+        frame = frame.f_back
+    return None
+
+
+def require_every_tensor(loader: Any) -> None:
+    """vLLM skips its check for missing tensors on any quantized model, and would serve what memory held."""
+    if isinstance(loader, DefaultModelLoader) and loader.enable_weights_track is None:
+        loader.enable_weights_track = True
+
+
+def tensors_to_be_loaded(loader: Any, model_config: Any) -> TensorIndex | None:
+    """Index the very files that the loader will read. A hub model's are downloaded now rather than a moment later."""
+    if not isinstance(loader, DefaultModelLoader):
+        return None
+    _, files, are_safetensors, _ = loader._prepare_weights(model_config.model, None, model_config.revision, True, None)
+    return read_headers(map(Path, files)) if are_safetensors else None

@@ -1,0 +1,1 @@
+"""vLLM's own kernels, as candidates beside ours."""

@@ -1,0 +1,52 @@
+"""The methods of layers that stay in 16 bits: vLLM's own, with the checks that they lack."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod, register_weight_loader_v2_supported_method
+from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+
+from vllm_mixedq.engine.build import ModelBuild
+from vllm_mixedq.engine.geometry import Geometry
+from vllm_mixedq.engine.loading import require_16_bit
+from vllm_mixedq.numerics.quantizer import require_finite
+from vllm_mixedq.recipes.plans import LayerPlan
+from vllm_mixedq.recipes.storage import describe
+
+
+class _Checked:
+    """vLLM's loader casts any dtype quietly, and lets NaN through."""
+
+    def __init__(self, build: ModelBuild, plan: LayerPlan, geometry: Geometry) -> None:
+        super().__init__()
+        self.plan = plan
+        self._build = build
+        self._geometry = geometry
+
+    def create_weights(self: Any, *arguments: Any, weight_loader: Callable[..., Any], **keywords: Any) -> None:
+        @functools.wraps(weight_loader)
+        def checking_loader(param: Tensor, loaded_weight: Tensor, *rest: Any, **more: Any) -> Any:
+            require_16_bit(self.plan.layer.name, loaded_weight)
+            return weight_loader(param, loaded_weight, *rest, **more)
+
+        super().create_weights(*arguments, weight_loader=checking_loader, **keywords)  # type: ignore[misc]
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        self._build.after_last_tensor()
+        first = 0
+        for shard, rows in zip(self.plan.layer.shards, self._geometry.rows, strict=True):
+            name = describe(self.plan.layer.names_on_disk(shard)[0], "weight")
+            require_finite(layer.weight.data[first : first + len(rows)], name)
+            first += len(rows)
+        super().process_weights_after_loading(layer)  # type: ignore[misc]
+
+
+@register_weight_loader_v2_supported_method
+class Mixedq16BitLinearMethod(_Checked, UnquantizedLinearMethod):
+    pass
+
+
+class Mixedq16BitEmbeddingMethod(_Checked, UnquantizedEmbeddingMethod):
+    pass
