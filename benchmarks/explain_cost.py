@@ -1,0 +1,79 @@
+"""What does `explain` cost: for one layer, for a config that lists very many, and for a very large model?"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from common import median_seconds, print_row, save
+
+from vllm_mixedq import explain
+
+LLAMA_405B = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "hidden_size": 16384,
+    "intermediate_size": 53248,
+    "num_hidden_layers": 126,
+    "num_attention_heads": 128,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 131072,
+    "dtype": "bfloat16",
+}
+# As many as the largest published ModelOpt config.
+NUM_ENTRIES = 22_422
+
+
+def command_cost(*arguments: object) -> tuple[float, float]:
+    """Return the seconds and the peak GiB of `mixedq explain`, from the interpreter's start."""
+    start = time.perf_counter()
+    command = [Path(sys.executable).with_name("mixedq"), "explain", *map(str, arguments)]
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit("mixedq explain failed")
+    return round(time.perf_counter() - start, 2), round(usage.ru_maxrss / 2**20, 2)
+
+
+def listed_model(folder: Path, count: int) -> list[str]:
+    names = [f"model.layers.{n // 384}.moe.experts.{n // 3 % 128}.w{n % 3 + 1}" for n in range(count)]
+    layers = {name: {"quant_algo": "NVFP4", "group_size": 16} for name in names}
+    config = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps({"quantization_config": config}))
+    return names
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--save", type=Path)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "config.json").write_text(json.dumps(LLAMA_405B))
+        one_layer, _ = command_cost(folder, "--layer", "model.layers.7.self_attn.q_proj")
+        whole_seconds, whole_gib = command_cost(folder, "--target", "sm90", "--tp", 8)
+        few, many = listed_model(folder / "few", NUM_ENTRIES), listed_model(folder / "many", 10 * NUM_ENTRIES)
+        rivals = {
+            "few": lambda: explain(folder / "few", target="sm100", layers=few),
+            "many": lambda: explain(folder / "many", target="sm100", layers=many),
+        }
+        seconds = median_seconds(rivals, rounds=3)
+    result = {
+        "one_layer_seconds": one_layer,
+        "llama_405b_seconds": whole_seconds,
+        "llama_405b_peak_gib": whole_gib,
+        f"{NUM_ENTRIES}_entries_seconds": round(seconds["few"], 2),
+        "cost_of_ten_times_the_entries": round(seconds["many"] / seconds["few"], 1),
+    }
+    print_row(result)
+    save(arguments.save, result)
+
+
+if __name__ == "__main__":
+    main()
