@@ -28,7 +28,7 @@ lint: install
 	$(BIN)/lint-imports
 
 pin: $(UV)
-	$(UV) pip compile pyproject.toml --extra dev --universal --python-version 3.11 --no-header --no-annotate -q -o requirements.txt
+	$(UV) pip compile pyproject.toml --all-extras --universal --python-version 3.11 --no-header --no-annotate -q -o requirements.txt
 
 # Debian's Python can come without ensurepip, and then has only the system's pip.
 $(UV):

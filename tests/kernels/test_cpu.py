@@ -1,7 +1,5 @@
 """The native CPU kernel, in each form that this machine can run."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -30,7 +28,7 @@ def uneven_weight(name, rows, cols):
 
 
 def multiply(kernel, x, weight, bias=None):
-    return kernel.multiply(Operands(x, replace(weight, codes=kernel.prepare(weight)), bias, None, None, CPU))
+    return kernel.multiply(Operands(x, kernel.prepare(weight), bias, None, None, CPU))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -1,11 +1,12 @@
 """What every kernel is given, and what it does."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from vllm_mixedq.numerics.weights import QuantizedWeight
+from vllm_mixedq.numerics.weights import QuantizedWeight, decoded_rows
 from vllm_mixedq.schemes.schema import InputScheme
 from vllm_mixedq.schemes.targets import Target
 
@@ -18,7 +19,7 @@ class Operands(NamedTuple):
 
     x: Tensor
     weight: QuantizedWeight
-    """Its `codes` are as the kernel's `prepare` returned them."""
+    """Its tensors are as the kernel's `prepare` returned them."""
     bias: Tensor | None
     input: InputScheme | None
     input_scale: Tensor | None
@@ -29,24 +30,67 @@ class Operands(NamedTuple):
     """One of the kernel's `configs`, in place of its own choice."""
 
 
+@dataclass
+class Routing:
+    """The expert of each (token, choice) pair. Every multiplication by one set of experts shares it."""
+
+    expert_ids: Tensor
+    """Contiguous int32 `[P]`, a token's choices side by side. A negative id stands for no expert of this set."""
+    num_experts: int
+    sortings: dict[Any, Any] = field(default_factory=dict)
+    """Where a kernel keeps what it derives from the ids, for the next multiplication."""
+
+
+class GroupedOperands(NamedTuple):
+    """`out[p] = (x[p // (P // len(x))] @ weight[e].T + bias[e]) * pair_scales[p]`, for `e = expert_ids[p] >= 0`.
+
+    `x` has a row for each token or for each pair, with unit stride, and is not yet quantized. P > 0.
+    """
+
+    x: Tensor
+    weight: QuantizedWeight
+    """A stack (`numerics.stacks`) of what the kernel's `prepare` returned for each expert."""
+    bias: Tensor | None
+    """Contiguous `[E, rows]`, in the dtype of `x`."""
+    routing: Routing
+    pair_scales: Tensor | None
+    """Contiguous float32 `[P]`."""
+    out: Tensor
+    """`[P, rows]` in the dtype of `x`, with unit stride and any row stride. Pairs with no expert are not written."""
+    input: InputScheme | None
+    input_scale: Tensor | None
+    """One for all the experts."""
+    target: Target
+    batch_invariant: bool = False
+    config: Config | None = None
+
+
 class Kernel(ABC):
     """What a kernel can run is in `schemes.kernels`, where `explain` reads it too."""
 
-    def prepare(self, weight: QuantizedWeight) -> Tensor:
-        """Return the codes in the layout that this kernel reads."""
-        return weight.codes
+    def prepare(self, weight: QuantizedWeight) -> QuantizedWeight:
+        """Return the weight with its tensors in the layout that this kernel reads. It works on meta tensors too."""
+        return weight
 
-    def restore(self, weight: QuantizedWeight) -> Tensor:
+    def restore(self, weight: QuantizedWeight) -> QuantizedWeight:
         """Undo `prepare`."""
-        return weight.codes
-
-    def prepared_shape(self, weight: QuantizedWeight) -> tuple[int, ...]:
-        return weight.rows, weight.packed_cols
+        return weight
 
     def configs(self, operands: Operands) -> list[Config]:
         """Return the launch configurations worth timing. Each is right at any batch size."""
         return []
 
+    def grouped_configs(self, operands: GroupedOperands) -> list[Config]:
+        return []
+
     @abstractmethod
     def multiply(self, operands: Operands) -> Tensor:
         """Return `[M, weight.rows]` in the dtype of `x`."""
+
+    def multiply_grouped(self, operands: GroupedOperands) -> None:
+        """Fill `operands.out`. On a GPU it must not wait for the device, since CUDA graphs capture it."""
+        raise NotImplementedError(f"{type(self).__name__} does not run experts")
+
+    def look_up(self, weight: QuantizedWeight, row_numbers: Tensor) -> Tensor:
+        """Return the float32 `[M, weight.cols]` rows of a prepared weight, as an embedding needs them."""
+        return decoded_rows(self.restore(weight), row_numbers)

@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -14,7 +15,6 @@ from vllm_mixedq.kernels.machine import open_library
 from vllm_mixedq.numerics.inputs import rounded_input
 from vllm_mixedq.numerics.weights import QuantizedWeight
 from vllm_mixedq.schemes.elements import Scale
-from vllm_mixedq.schemes.schema import ceil_div
 
 # These mirror csrc/cpu/problem.h and dispatch.cpp.
 FORMS = ("portable", "avx2", "avx512", "avx512_bf16")
@@ -41,18 +41,16 @@ class CpuKernel(Kernel):
         torch_library = next(Path(torch.__file__).with_name("lib").glob("libtorch_cpu.*"))
         self._parallel_for = ctypes.cast(ctypes.CDLL(str(torch_library)).torch_parallel_for, ctypes.c_void_p)
 
-    def prepared_shape(self, weight: QuantizedWeight) -> tuple[int, ...]:
-        return ceil_div(weight.rows, _PANEL_ROWS), ceil_div(weight.cols, 2), _PANEL_ROWS, 2
-
-    def prepare(self, weight: QuantizedWeight) -> Tensor:
+    def prepare(self, weight: QuantizedWeight) -> QuantizedWeight:
         codes = weight.codes
         if weight.cols % 2 or weight.rows % _PANEL_ROWS:
             codes = pad(codes, (0, weight.cols % 2, 0, -weight.rows % _PANEL_ROWS))
         pairs = codes.view(torch.int16).unflatten(0, (-1, _PANEL_ROWS)).transpose(1, 2).contiguous()
-        return pairs.flatten().view(torch.uint8).view(self.prepared_shape(weight))
+        return replace(weight, codes=pairs.flatten().view(torch.uint8).view(*pairs.shape, 2))
 
-    def restore(self, weight: QuantizedWeight) -> Tensor:
-        return weight.codes.transpose(1, 2).flatten(2).flatten(0, 1)[: weight.rows, : weight.cols]
+    def restore(self, weight: QuantizedWeight) -> QuantizedWeight:
+        codes = weight.codes.transpose(1, 2).flatten(2).flatten(0, 1)
+        return replace(weight, codes=codes[: weight.rows, : weight.cols])
 
     def configs(self, operands: Operands) -> list[Config]:
         """The older vector forms: some CPUs multiply bf16 pairs more slowly than they do float32."""

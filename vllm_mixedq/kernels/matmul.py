@@ -43,8 +43,8 @@ class Matmul:
         self._names = tuple(name + suffix for name in _TENSOR_NAMES)
 
     def install(self, owner: nn.Module, weight: QuantizedWeight, input_scale: Tensor | None = None) -> None:
-        codes = ops.kernel_named(self.job.kernel).prepare(weight)
-        tensors = codes, weight.scales, weight.zeros, weight.global_scales, input_scale, weight.column_order
+        weight = ops.kernel_named(self.job.kernel).prepare(weight)
+        tensors = weight.codes, weight.scales, weight.zeros, weight.global_scales, input_scale, weight.column_order
         for name, tensor in zip(self._names, tensors, strict=True):
             owner.register_parameter(name, None if tensor is None else nn.Parameter(tensor, requires_grad=False))
 
@@ -59,8 +59,7 @@ class Matmul:
         codes, scales, zeros, global_scales, _, order = (getattr(owner, name) for name in self._names)
         prepared = self.job.weight_from(codes, scales, zeros, global_scales)
         return replace(
-            prepared,
-            codes=ops.kernel_named(self.job.kernel).restore(prepared),
+            ops.kernel_named(self.job.kernel).restore(prepared),
             hadamard_block=self._hadamard_block,
             left_pad=self._left_pad,
             column_order=order,

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_mixedq.kernels.base import Config, Kernel, Operands
+from vllm_mixedq.kernels.base import Config, GroupedOperands, Kernel, Operands
 from vllm_mixedq.numerics.packing import packed_length
 from vllm_mixedq.numerics.weights import QuantizedWeight
 from vllm_mixedq.schemes import kernels
@@ -109,32 +109,37 @@ class Multiplication:
         return QuantizedWeight(self.weight, self.rows, self.cols, self.block, codes, scales, zeros, global_scales)
 
     @functools.cached_property
-    def _layouts(self) -> tuple[tuple[int, ...], tuple[int, int], tuple[torch.dtype, ...]]:
-        empty = torch.empty(0)
-        codes = kernel_named(self.kernel).prepared_shape(self.weight_from(empty, empty, None, None))
-        grid = ceil_div(self.rows, self.block[0]), ceil_div(self.cols, self.block[1])
-        return codes, grid, _SCALE_DTYPES.get(self.weight.scale, (torch.uint8,))
+    def _layouts(self) -> QuantizedWeight:
+        """A weight with no values, as the kernel prepares it."""
+        grid, bits = (ceil_div(self.rows, self.block[0]), ceil_div(self.cols, self.block[1])), self.weight.element.bits
+        empty = functools.partial(torch.empty, dtype=torch.uint8, device="meta")
+        scales = empty(grid, dtype=_SCALE_DTYPES.get(self.weight.scale, (torch.uint8,))[0])
+        zeros = empty(grid[1], packed_length(grid[0], bits)) if self.weight.zero_point else None
+        plain = self.weight_from(empty(self.rows, packed_length(self.cols, bits)), scales, zeros, None)
+        return kernel_named(self.kernel).prepare(plain)
 
-    def check(self, operands: Operands) -> None:
-        """Kernels take raw pointers, so nothing that does not fit may reach one."""
+    def check(self, operands: Operands | GroupedOperands, experts: tuple[int, ...] = ()) -> None:
+        """Kernels take raw pointers, so nothing that does not fit may reach one. A stack has `experts`, as `(E,)`."""
         x, weight = operands.x, operands.weight
         if x.dtype not in _INPUT_DTYPES or x.ndim != 2 or x.shape[1] != self.cols:
             raise ValueError(f"the input must be bf16, fp16 or fp32 [M, {self.cols}], not {x.dtype} {list(x.shape)}")
         device = x.device
         if self.kernel == kernels.NATIVE_CPU and not x.is_cpu:
             raise ValueError(f"the cpu kernel cannot run on {device}; quantize the layer on that device")
-        codes_shape, grid, scale_dtypes = self._layouts
-        _require("codes", weight.codes, codes_shape, (torch.uint8,), device)
-        _require("scales", weight.scales, grid, scale_dtypes, device)
+        wanted = self._layouts
+        _require("codes", weight.codes, (*experts, *wanted.codes.shape), (torch.uint8,), device)
+        scale_dtypes = _SCALE_DTYPES.get(self.weight.scale, (torch.uint8,))
+        _require("scales", weight.scales, (*experts, *wanted.scales.shape), scale_dtypes, device)
         if operands.bias is not None:
-            _require("bias", operands.bias, (self.rows,), (x.dtype,), device)
-        if self.weight.zero_point or weight.zeros is not None:
-            shape = grid[1], packed_length(grid[0], self.weight.element.bits)
-            _require("zero points", weight.zeros, shape, (torch.uint8,), device)
+            _require("bias", operands.bias, (*experts, self.rows), (x.dtype,), device)
+        if wanted.zeros is not None:
+            _require("zero points", weight.zeros, (*experts, *wanted.zeros.shape), (torch.uint8,), device)
+        elif weight.zeros is not None:
+            raise ValueError(f"{name_of(self.weight)} has no zero points")
         if self.weight.global_scale or weight.global_scales is not None:
-            count = 0 if weight.global_scales is None else weight.global_scales.numel()
-            shape_1d = (count if count and self.rows % count == 0 else 1,)
-            _require("global scales", weight.global_scales, shape_1d, (torch.float32,), device)
+            count = 0 if weight.global_scales is None else weight.global_scales.shape[-1]
+            shape = *experts, count if count and self.rows % count == 0 else 1
+            _require("global scales", weight.global_scales, shape, (torch.float32,), device)
         if operands.input_scale is not None or (self.input is not None and self.input.static):
             _require("input scale", operands.input_scale, (1,), (torch.float32,), device)
 

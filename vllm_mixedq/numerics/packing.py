@@ -43,6 +43,19 @@ def unpack(packed: Tensor, bits: int, num_codes: int) -> Tensor:
     return codes[:, :num_codes]
 
 
+def take(packed: Tensor, bits: int, positions: Tensor) -> Tensor:
+    """Return each row's codes at `positions`, without unpacking the rest."""
+    if bits == 8:
+        return packed[:, positions]
+    octets = packed.shape[1] // bits
+    codes = packed.new_zeros(packed.shape[0], len(positions))
+    for width, shift in _planes(bits):
+        offsets = positions * width
+        fields = packed[:, octets * shift + offsets // 8] >> (offsets % 8).to(torch.uint8)
+        codes |= (fields & ((1 << width) - 1)) << shift
+    return codes
+
+
 def unpack_stream(stream: Tensor, bits: int, num_codes: int) -> Tensor:
     """Unpack rows that are one little-endian bit stream each, as most checkpoint formats store them."""
     data = stream.contiguous().flatten().view(torch.uint8).view(stream.shape[0], -1)

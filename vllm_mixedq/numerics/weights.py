@@ -51,7 +51,7 @@ class QuantizedWeight:
             return self.cols - self.left_pad
         return int((self.column_order >= 0).sum())
 
-    def unpacked_codes(self, rows: slice = slice(None)) -> Tensor:
+    def unpacked_codes(self, rows: slice | Tensor = slice(None)) -> Tensor:
         return packing.unpack(self.codes[rows], self.scheme.element.bits, self.cols)
 
     def unpacked_zeros(self) -> Tensor | None:
@@ -79,20 +79,22 @@ def in_groups(values: Tensor, width: int) -> Tensor:
     return values.unflatten(1, (values.shape[1] // width, width))
 
 
+def decoded_rows(weight: QuantizedWeight, row_numbers: Tensor) -> Tensor:
+    """Return float32 rows as they are multiplied: still rotated, padded and ordered."""
+    scheme, (height, width) = weight.scheme, weight.block
+    block_rows = row_numbers // height
+    scales = codes.decode_scales(scheme.scale, weight.scales[block_rows])
+    if weight.global_scales is not None:
+        scales = scales * weight.global_scales[row_numbers // (weight.rows // len(weight.global_scales)), None]
+    zeros = None if weight.zeros is None else packing.take(weight.zeros, scheme.element.bits, block_rows).T[..., None]
+    grouped = in_groups(weight.unpacked_codes(row_numbers), min(width, weight.cols))
+    return codes.decode(scheme.element, grouped, zeros).mul_(scales[..., None]).flatten(1)[:, : weight.cols]
+
+
 def decoded_slabs(weight: QuantizedWeight) -> Iterator[tuple[slice, Tensor]]:
-    """Yield float32 runs of rows as they are multiplied: still rotated, padded and ordered."""
-    height, width = weight.block
-    scheme, device = weight.scheme, weight.codes.device
-    zeros = weight.unpacked_zeros()
+    device = weight.codes.device
     for rows in slabs(weight.rows, weight.cols, device):
-        row_numbers = torch.arange(rows.start, rows.stop, device=device)
-        block_rows = row_numbers // height
-        scales = codes.decode_scales(scheme.scale, weight.scales[block_rows])
-        if weight.global_scales is not None:
-            scales = scales * weight.global_scales[row_numbers // (weight.rows // len(weight.global_scales)), None]
-        grouped = in_groups(weight.unpacked_codes(rows), min(width, weight.cols))
-        values = codes.decode(scheme.element, grouped, None if zeros is None else zeros[block_rows][..., None])
-        yield rows, values.mul_(scales[..., None]).flatten(1)[:, : weight.cols]
+        yield rows, decoded_rows(weight, torch.arange(rows.start, rows.stop, device=device))
 
 
 def dequantize(weight: QuantizedWeight, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from vllm_mixedq.kernels.base import Config
 from vllm_mixedq.kernels.ops import kernel_named
 from vllm_mixedq.kernels.race.case import Case
+from vllm_mixedq.numerics.stacks import map_tensors
 from vllm_mixedq.numerics.weights import QuantizedWeight
 
 PLAIN_LAYOUT = "plain"
@@ -49,12 +50,11 @@ class Candidate(ABC):
 class OwnKernel(Candidate):
     def prepare(self, case: Case, weight: QuantizedWeight) -> Prepared:
         kernel = kernel_named(self.kernel)
-        prepared = replace(weight, codes=kernel.prepare(weight))
+        prepared = kernel.prepare(weight)
         operands = case.operands(torch.empty(0, device=weight.codes.device), prepared, None, self.config)
-        layout = PLAIN_LAYOUT if prepared.codes is weight.codes else self.kernel
+        layout = PLAIN_LAYOUT if prepared is weight else self.kernel
         return Prepared(lambda x, bias: kernel.multiply(operands._replace(x=x, bias=bias)), layout)
 
 
 def scratch_copy(weight: QuantizedWeight) -> QuantizedWeight:
-    tensors = {name: value.clone() for name, value in vars(weight).items() if isinstance(value, Tensor)}
-    return replace(weight, **tensors)  # type: ignore[arg-type]
+    return map_tensors(weight, Tensor.clone)

@@ -1,7 +1,6 @@
 """Search our kernels' launch configurations. The table keeps each trial as it ends, so a search resumes."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -71,7 +70,7 @@ class Tuner:
         weight = case.sample_weight(self._device)
         for name in dict.fromkeys(candidate.kernel for candidate in listed if isinstance(candidate, OwnKernel)):
             kernel = kernel_named(name)
-            prepared = replace(weight, codes=kernel.prepare(weight))
+            prepared = kernel.prepare(weight)
             for size in sizes:
                 for config in kernel.configs(case.operands(case.sample_input(size, self._device), prepared, None)):
                     if (candidate := OwnKernel(name, config)) not in listed:
