@@ -4,10 +4,12 @@ import pytest
 import torch
 
 from tests.support.closeness import assert_within_rounding
-from vllm_mixedq.kernels.base import Operands
+from vllm_mixedq.kernels.base import GroupedOperands, Operands, Routing
 from vllm_mixedq.kernels.cpu import FORMS, CpuKernel
+from vllm_mixedq.kernels.reference import ReferenceKernel
 from vllm_mixedq.numerics import sharding
 from vllm_mixedq.numerics.quantizer import quantize
+from vllm_mixedq.numerics.stacks import stack
 from vllm_mixedq.numerics.weights import dequantize
 from vllm_mixedq.schemes.names import parse_weight
 from vllm_mixedq.schemes.targets import CPU
@@ -81,3 +83,19 @@ def test_the_tolerance_fails_on_a_wrong_kernel(fault):
         x[:, -1] = 0
     with pytest.raises(AssertionError):
         assert_within_rounding(multiply(CpuKernel(), x, weight), expected)
+
+
+def test_experts(kernel):
+    experts = [uneven_weight("fp8_block", 70, 130) for _ in range(3)]
+    x, ids = torch.randn(3, 130), torch.tensor([2, 0, -1, 2, 1, 0], dtype=torch.int32)
+    rest = torch.randn(3, 70), Routing(ids, 3), torch.rand(6)
+    outs = torch.ones(2, 6, 70)
+    for runner, out in zip((kernel, ReferenceKernel()), outs, strict=True):
+        weight = stack([runner.prepare(expert) for expert in experts])
+        runner.multiply_grouped(GroupedOperands(x, weight, *rest, out, None, None, CPU))
+    assert_within_rounding(*outs)
+
+
+def test_rows_are_looked_up(kernel):
+    weight, rows = uneven_weight("fp8_block", 200, 131), torch.tensor([199, 0, 33, 0])
+    assert torch.equal(kernel.look_up(kernel.prepare(weight), rows), dequantize(weight)[rows])

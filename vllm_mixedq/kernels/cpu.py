@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from vllm_mixedq.errors import UnsupportedError
-from vllm_mixedq.kernels.base import Config, Kernel, Operands
+from vllm_mixedq.kernels.base import Config, GroupedOperands, Kernel, Operands
 from vllm_mixedq.kernels.machine import open_library
 from vllm_mixedq.numerics.inputs import rounded_input
-from vllm_mixedq.numerics.weights import QuantizedWeight
+from vllm_mixedq.numerics.stacks import expert_of
+from vllm_mixedq.numerics.weights import QuantizedWeight, decoded_rows
 from vllm_mixedq.schemes.elements import Scale
 
 # These mirror csrc/cpu/problem.h and dispatch.cpp.
@@ -81,3 +82,21 @@ class CpuKernel(Kernel):
         if status := self._multiply(problem, form_number, self._parallel_for):
             raise (MemoryError() if status == _OUT_OF_MEMORY else RuntimeError(f"the cpu kernel failed ({status})"))
         return out
+
+    def multiply_grouped(self, operands: GroupedOperands) -> None:
+        x, ids = operands.x, operands.routing.expert_ids
+        rounded = rounded_input(x, operands.input, operands.input_scale)
+        for expert in ids[ids >= 0].unique().tolist():
+            pairs = (ids == expert).nonzero()[:, 0]
+            inputs, weight = rounded[pairs // (len(ids) // len(x))], expert_of(operands.weight, expert)
+            bias = None if operands.bias is None else operands.bias[expert].float()
+            product = self.multiply(Operands(inputs, weight, bias, None, None, operands.target))
+            if operands.pair_scales is not None:
+                product *= operands.pair_scales[pairs, None]
+            operands.out[pairs] = product.to(x.dtype)
+
+    def look_up(self, weight: QuantizedWeight, row_numbers: Tensor) -> Tensor:
+        codes = weight.codes[row_numbers // _PANEL_ROWS, :, row_numbers % _PANEL_ROWS].flatten(1)[:, : weight.cols]
+        scales = weight.scales[row_numbers // weight.block[0]]
+        rows = replace(weight, rows=len(codes), block=(1, weight.block[1]), codes=codes, scales=scales)
+        return decoded_rows(rows, torch.arange(len(codes)))
