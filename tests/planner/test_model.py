@@ -1,0 +1,61 @@
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.models import random_token_ids, reference_distributions, write_model
+from vllm_mixedq.errors import CheckpointError
+from vllm_mixedq.planner.model import Model
+
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+FAMILIES = {
+    "llama": {},
+    "gpt2": {},
+    "bloom": {},
+    "gemma2": {},
+    "phi3": {},
+    "qwen3_moe": {},
+    "gpt_oss": {},
+    "mixtral": EXPERTS,
+    "granitemoe": EXPERTS | {"logits_scaling": 2.0, "tie_word_embeddings": True},
+}
+
+
+def layer_by_layer(model, token_ids):
+    with model.loaded(None):
+        batch = model.start(torch.tensor([token_ids]))
+    for block in range(len(model.layers)):
+        with model.loaded(block):
+            batch.hidden = model.run(block, batch)
+    with model.loaded(None):
+        return model.logits(batch.hidden[0]).log_softmax(-1).cpu()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_layer_at_a_time_gives_transformers_answer(family, tmp_path):
+    folder, tokens = write_model(tmp_path, family, **FAMILIES[family]), random_token_ids(24)
+    model = Model(folder)
+    torch.testing.assert_close(
+        layer_by_layer(model, tokens), reference_distributions(folder, tokens), atol=2e-4, rtol=0
+    )
+    assert all(tensor.is_meta for tensor in (*model.network.parameters(), *(matrix.weight for matrix in model.stored)))
+    assert all(matrix.source.tensor in model.files.tensors for matrix in model.stored)
+
+
+def test_units_are_what_vllm_fuses(tmp_path):
+    model = Model(write_model(tmp_path, "granitemoe", **EXPERTS))
+    assert {unit.name.removeprefix("model.layers.1."): len(unit.matrices) for unit in model.units_in(1)} == {
+        "self_attn.qkv_proj": 3,
+        "self_attn.o_proj": 1,
+        "block_sparse_moe.experts.gate_up_proj": 8,
+        "block_sparse_moe.experts.down_proj": 4,
+    }
+
+
+@pytest.mark.parametrize("tensor", ["model.layers.1.mlp.up_proj.weight", "model.norm.weight", "lm_head.weight"])
+def test_a_missing_tensor_is_named(tensor, tmp_path):
+    path = Path(write_model(tmp_path, "llama"), "model.safetensors")
+    save_file({name: value.clone() for name, value in load_file(path).items() if name != tensor}, path)
+    with pytest.raises(CheckpointError, match=tensor):
+        Model(tmp_path).load_all()

@@ -1,0 +1,62 @@
+"""A checkpoint's folder, and its tensors one at a time."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from torch import Tensor
+
+from vllm_mixedq.errors import CheckpointError, printable, quoted
+from vllm_mixedq.recipes.checkpoint import Checkpoint
+from vllm_mixedq.recipes.headers import TensorInfo
+from vllm_mixedq.recipes.model_files import open_checkpoint
+
+_WANTED = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+_UNWANTED = ["*/*", "consolidated*"]
+
+
+class Files:
+    """`source` is a folder or a hub id, which is downloaded if it is not cached."""
+
+    def __init__(self, source: str | os.PathLike[str]) -> None:
+        self.source = os.path.expanduser(source)
+        self.checkpoint: Checkpoint = open_checkpoint(self.source, fetch_headers=False)
+        self.folder = Path(self.source)
+        if not self.folder.is_dir():
+            self.folder = _hub_folder(self.source, is_cached=bool(self.checkpoint.tensors))
+            self.checkpoint = open_checkpoint(str(self.folder), fetch_headers=False)
+        self.tensors: dict[str, TensorInfo] = {
+            f"{module}.{leaf}" if module else leaf: info
+            for module, leaves in self.checkpoint.tensors.modules.items()
+            for leaf, info in leaves.items()
+        }
+        if not self.tensors:
+            raise CheckpointError(
+                f"{quoted(self.source)} has no safetensors files. Download its weights, or save them in that format."
+            )
+
+    def read(self, name: str, index: Any = None) -> Tensor:
+        """Return a copy of a tensor or of `tensor[index]`. No file stays mapped, so memory is what is held."""
+        with safe_open(self.folder / self.tensors[name].file, "pt") as file:
+            return (file.get_tensor(name) if index is None else file.get_slice(name)[index]).clone()
+
+    def read_module(self, module: str) -> dict[str, Tensor]:
+        """Return a module's tensors by their names within it."""
+        return {leaf: self.read(f"{module}.{leaf}") for leaf in self.checkpoint.tensors.modules[module]}
+
+    @property
+    def total_bytes(self) -> int:
+        return sum((self.folder / file).stat().st_size for file in {info.file for info in self.tensors.values()})
+
+
+def _hub_folder(model: str, is_cached: bool) -> Path:
+    from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
+
+    if is_cached:
+        return Path(str(try_to_load_from_cache(model, "config.json"))).parent
+    try:
+        return Path(snapshot_download(model, allow_patterns=_WANTED, ignore_patterns=_UNWANTED))
+    except (errors.HfHubHTTPError, OSError) as failure:
+        cause = printable(str(failure).strip().partition("\n")[0])
+        raise CheckpointError(f"the weights of {quoted(model)} could not be downloaded ({cause}). Try again.") from None

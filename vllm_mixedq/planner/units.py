@@ -1,0 +1,121 @@
+"""Matrices grouped as vLLM fuses them, under the names that a recipe's rules see."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from vllm_mixedq.planner.modules import Matrix
+from vllm_mixedq.recipes.headers import TensorIndex
+from vllm_mixedq.recipes.layers import Layer, Shard, usual_layer
+from vllm_mixedq.recipes.plans import ShardPlan
+from vllm_mixedq.recipes.resolver import Resolver
+from vllm_mixedq.recipes.roles import protection_of
+
+Plans = dict[Matrix, tuple[ShardPlan, ...]]
+"""A matrix has one plan, or one for each run of `plan.shard.rows` rows if it is fused on disk."""
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    """What shares one scheme: QKV, gate and up, a lone matrix, or one side of all of a layer's experts."""
+
+    name: str
+    block: int | None
+    """The decoder layer that holds it. The embedding and the head are in none."""
+    matrices: tuple[Matrix, ...]
+    layers: tuple[Layer, ...]
+    """What the resolver is asked. Their shards, in order, cover the matrices' rows, in order."""
+    num_experts: int = 0
+
+    @property
+    def num_weights(self) -> int:
+        return sum(matrix.rows * matrix.cols for matrix in self.matrices)
+
+    @property
+    def is_protected(self) -> bool:
+        """Whether a catch-all rule leaves it as stored."""
+        return protection_of(*self.layers[0].shards[0].names, kind=self.layers[0].kind) is not None
+
+    def resolve(self, resolver: Resolver) -> Plans:
+        shards = (shard for layer in self.layers for shard in resolver.resolve(layer).shards)
+        return {matrix: tuple(_covering(shards, matrix.rows)) for matrix in self.matrices}
+
+
+def _covering(shards: Iterator[ShardPlan], rows: int) -> Iterator[ShardPlan]:
+    while rows > 0:
+        shard = next(shards)
+        rows -= shard.shard.rows or rows
+        yield shard
+
+
+def lone_unit(matrix: Matrix, path: str, block: int | None, kind: str | None = None) -> Unit:
+    shard = Shard(_names(matrix.name, path), matrix.rows, matrix.rows)
+    return Unit(matrix.name, block, (matrix,), (Layer(path, (shard,), (), False, matrix.cols, matrix.cols, kind),))
+
+
+def linear_units(matrices: dict[str, Matrix], block: int, tensors: TensorIndex, config: Any) -> list[Unit]:
+    """Take one decoder layer's matrices by their paths in Transformers' model."""
+    groups: dict[str, dict[str, str]] = defaultdict(dict)
+    for path, matrix in matrices.items():
+        groups[usual_layer(matrix.name, tensors).name][matrix.name] = path
+    units = []
+    for paths in groups.values():
+        first, first_path = matrices[next(iter(paths.values()))], next(iter(paths.values()))
+        layer = usual_layer(first.name, tensors)
+        if layer.is_fused_on_disk or first.name.endswith(".c_attn"):
+            heights = _shard_heights(first, config)
+            names = [shard.name for shard in layer.shards] * (1 if layer.is_fused_on_disk else len(heights))
+            if len(names) != len(heights):
+                units.append(lone_unit(first, first_path, block))
+                continue
+            shards = [Shard(_names(name, first_path), rows, rows) for name, rows in zip(names, heights, strict=True)]
+            members = [first]
+        elif len(paths) > 1:
+            members = [matrices[paths[shard.name]] for shard in layer.shards if shard.name in paths]
+            shards = [Shard(_names(m.name, paths[m.name]), m.rows, m.rows) for m in members]
+        else:
+            units.append(lone_unit(first, first_path, block))
+            continue
+        fused_names = _names(layer.name, first_path) if layer.fused_names else ()
+        layer = replace(layer, shards=tuple(shards), fused_names=fused_names, cols=first.cols, local_cols=first.cols)
+        units.append(Unit(layer.name, block, tuple(members), (layer,)))
+    return units
+
+
+def expert_units(name: str, experts: Sequence[Sequence[Matrix]], block: int) -> list[Unit]:
+    """`name` is `<layer>.experts`."""
+    spellings = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+    leaves = list(spellings)[-len(experts[0]) :]
+    units = []
+    for side, own in (("gate_up_proj", slice(-1)), ("down_proj", slice(-1, None))):
+        layers = []
+        for number, matrices in enumerate(experts):
+            shards = []
+            for leaf, matrix in zip(leaves[own], matrices[own], strict=True):
+                names = matrix.source.module, f"{name}.{number}.{leaf}", f"{name}.{number}.{spellings[leaf]}"
+                shards.append(Shard(tuple(dict.fromkeys(names)), matrix.rows, matrix.rows))
+            cols = matrices[own][0].cols
+            layers.append(Layer(name, tuple(shards), (f"{name}.{side}", name), False, cols, cols))
+        members = tuple(matrix for matrices in experts for matrix in matrices[own])
+        units.append(Unit(f"{name}.{side}", block, members, tuple(layers), len(experts)))
+    return units
+
+
+def _names(name: str, path: str) -> tuple[str, ...]:
+    """Add the name under the model's root, which some checkpoints leave out and vLLM has."""
+    root = path.partition(".")[0]
+    parent = name.rpartition(".")[0] or name
+    return (name, f"{root}.{name}") if path.startswith(f"{root}.{parent}") else (name,)
+
+
+def _shard_heights(matrix: Matrix, config: Any) -> list[int]:
+    if matrix.name.endswith("gate_up_proj"):
+        return [matrix.rows // 2] * 2
+    if matrix.name.endswith(("qkv_proj", "c_attn")):
+        heads = config.num_attention_heads
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        head_size, rest = divmod(matrix.rows, heads + 2 * kv_heads)
+        if not rest:
+            return [heads * head_size, kv_heads * head_size, kv_heads * head_size]
+    return [matrix.rows]
