@@ -58,7 +58,7 @@ class Model:
         self.files = Files(source)
         self.dtype = dtype
         self.device = device or default_device()
-        self._trust_remote_code = trust_remote_code
+        self.trust_remote_code = trust_remote_code
         self._skeleton = skeleton = Skeleton(self.files, dtype, trust_remote_code)
         self.network, self.config, self.layers = skeleton.network, skeleton.config, skeleton.layers
         self.embedding, self.head, self.is_tied = skeleton.embedding, skeleton.head, skeleton.is_tied
@@ -75,7 +75,7 @@ class Model:
         from transformers import AutoTokenizer
 
         try:
-            tokenizer = AutoTokenizer.from_pretrained(self.files.folder, trust_remote_code=self._trust_remote_code)
+            tokenizer = AutoTokenizer.from_pretrained(self.files.folder, trust_remote_code=self.trust_remote_code)
             if len(tokenizer) > len(tokenizer.all_special_ids):
                 return tokenizer
             cause = "it has no vocabulary"

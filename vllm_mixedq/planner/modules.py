@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from vllm_mixedq.numerics.hadamard import rotate
 from vllm_mixedq.numerics.inputs import rounded_input
@@ -43,14 +44,6 @@ class InputRounding(NamedTuple):
         rounded = rounded.to(x.dtype).view(x.shape)
         # Gradients pass as if nothing were rounded.
         return rounded + (x - x.detach()) if x.requires_grad else rounded
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As torch's. Its float32 product is MKL's, which takes twice as long as oneDNN's on AMD's cores."""
-    is_plain = x.is_cpu and x.dtype == torch.float32 and not (x.requires_grad and torch.is_grad_enabled())
-    if is_plain and x.numel() > 8 * x.shape[-1] and torch.backends.mkldnn.is_available():
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return nn.functional.linear(x, weight, bias)
 
 
 class Matrix(nn.Module):

@@ -30,13 +30,12 @@ class Skeleton:
         self.embedding_module = self.network.get_input_embeddings()
         paths = {module: path for path, module in self.network.named_modules()}
         embedding_path, head_path = paths[self.embedding_module], paths[self.network.get_output_embeddings()]
-        self.is_tied = head_path not in self._modules or f"{head_path}.weight" in self.network.all_tied_weights_keys
-        if self.is_tied and not getattr(self.config, "tie_word_embeddings", False):
-            self.is_tied = False
+        self.is_tied = f"{head_path}.weight" in self.network.all_tied_weights_keys
         if self.is_tied and embedding_path not in self._modules and head_path in self._modules:
             self._modules[embedding_path] = self._modules[head_path]
         name = self._module_on_disk(embedding_path)
-        self.embedding = Matrix(name, *self.embedding_module.weight.shape, Source(name, f"{name}.weight"))
+        rows, cols = self.embedding_module.weight.shape
+        self.embedding = Matrix(name, rows, cols, Source(name, f"{name}.weight"))
         del self.embedding_module.weight
         self.embedding_module.weight = self.embedding.weight
         self.units.append(units.lone_unit(self.embedding, embedding_path, None, roles.EMBEDDING))
