@@ -33,7 +33,7 @@ def quantize(
     name: str = "the weight",
 ) -> QuantizedWeight:
     """Quantize an `[N, K]` weight on `device`, a slab at a time, so that no float32 copy of it exists."""
-    blocks = _Blocks(weight, scheme, hadamard_block, device or weight.device, name)
+    blocks = Blocks(weight, scheme, hadamard_block, device or weight.device, name)
     scales, zeros = blocks.parameters(1.0)
     if rounding == "clip":
         least_error = blocks.squared_error(scales, zeros)
@@ -66,7 +66,7 @@ def quantize(
     )
 
 
-class _Blocks:
+class Blocks:
     """A weight seen as blocks, with each block's range."""
 
     def __init__(
