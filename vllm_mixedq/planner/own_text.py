@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from vllm_mixedq.errors import CheckpointError, printable, quoted
+from vllm_mixedq.errors import CheckpointError, UnsupportedError, printable, quoted
 from vllm_mixedq.kernels.race.table import default_folder
+from vllm_mixedq.planner.model import Model
 from vllm_mixedq.planner.prompts import prompt_for
 from vllm_mixedq.planner.tokens import chat_tokens, start_tokens, text_tokens
 
@@ -27,6 +28,8 @@ BATCH = 32
 """Windows are written and cached this many at a time, so fewer windows are the first of more."""
 
 _SAMPLES_OF_A_FILE, _SAMPLE_BYTES = 64, 4096
+# What Transformers calls it depends on the release and the model.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 _logger = logging.getLogger("vllm.mixedq")
 
 
@@ -73,13 +76,16 @@ def _write_batch(
     configured = getattr(getattr(writer, "generation_config", None), "eos_token_id", None)
     endings = {tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])}
     unread = [deque(prompt_tokens(row)) for row in range(BATCH)]
-    columns, cache = [[prompt.popleft() for prompt in unread]], None
+    columns = [[prompt.popleft() for prompt in unread]]
+    cache: dict[str, Any] = {}
     device = writer.get_input_embeddings().weight.device
     advance()
     while len(columns) < length:
-        last = torch.tensor(columns[-1], device="cpu" if device.type == "meta" else device)
-        output = writer(input_ids=last[:, None], past_key_values=cache, use_cache=True)
-        cache = output.past_key_values
+        last = torch.tensor(columns[-1], device=device)
+        output = writer(input_ids=last[:, None], use_cache=True, **cache)
+        cache = dict([(name, output[name]) for name in _CACHE_NAMES if name in output][:1])
+        if not cache:
+            raise UnsupportedError(f"{quoted(model)} keeps no cache, so it cannot write its own text. Give --data.")
         totals = output.logits[:, -1, : len(tokenizer)].float().softmax(-1).cumsum(-1).cpu()
         if not totals[:, -1].isfinite().all():
             raise CheckpointError(f"{quoted(model)} gives NaN or infinity as it writes. Download it again.")
@@ -96,10 +102,9 @@ def _write_batch(
 
 
 def _load(model: str, trust_remote_code: bool) -> Any:
-    from transformers import AutoModelForCausalLM
-
-    placing = {"device_map": "auto"} if torch.cuda.is_available() else {}
-    return AutoModelForCausalLM.from_pretrained(model, dtype="auto", trust_remote_code=trust_remote_code, **placing)
+    writer = Model(model, trust_remote_code=trust_remote_code)
+    writer.load_all()
+    return writer.network
 
 
 def _fingerprint(model: str) -> str:

@@ -9,7 +9,7 @@ class Prompt(NamedTuple):
     is_chat: bool = False
 
 
-_TOPICS = (
+_TOPICS = (  # noqa: SIM905
     "volcanoes; the Ottoman navy; jazz piano; vaccination; medieval bridges; inflation; chess openings; coral reefs; "
     "railway signalling; the 1970 World Cup; contract law; sourdough; black holes; Japanese cinema; sleep; "
     "wind turbines; Roman roads; elections; beekeeping; tropical storms; video games; Gothic cathedrals; "
@@ -17,7 +17,7 @@ _TOPICS = (
     "aircraft carriers; fungi; pop music; mountain rescue; cryptography; river trade; child care; opera; highways; "
     "protein folding; job interviews"
 ).split("; ")
-_TASKS = (
+_TASKS = (  # noqa: SIM905
     "parse a date; merge two sorted lists; retry a failed request; walk a directory tree; cache results; "
     "validate an address; read a CSV file; find the shortest path; format a table; schedule jobs; "
     "decode a binary header; multiply matrices; manage a pool of threads; tokenize an expression; rotate log files; "
