@@ -1,6 +1,6 @@
 """What the main Triton kernels cost on each SM, read from the compiler's output. It needs no GPU, and times nothing.
 
-Usage: python benchmarks/triton_resources.py [--sm 90 ...]
+Usage: python benchmarks/triton_resources.py [--sm 90 ...] [--experts]
 """
 
 import argparse
@@ -9,9 +9,9 @@ import torch
 import triton
 
 from vllm_mixedq.kernels.triton.devices import shared_memory_limit
-from vllm_mixedq.kernels.triton.gemm import gemm
+from vllm_mixedq.kernels.triton.grouped_launch import plan_grouped
 from vllm_mixedq.kernels.triton.launch import plan_launches
-from vllm_mixedq.kernels.triton.offline import Binary, compile_launch, empty_operands
+from vllm_mixedq.kernels.triton.offline import Binary, compile_launch, empty_grouped_operands, empty_operands
 from vllm_mixedq.schemes.fallback import why_not_native
 from vllm_mixedq.schemes.names import parse_input, parse_weight
 from vllm_mixedq.schemes.schema import ceil_div
@@ -19,6 +19,7 @@ from vllm_mixedq.schemes.targets import gpu
 
 SMS = (75, 80, 86, 89, 90, 100, 120)
 N, K = 4096, 4096
+NUM_EXPERTS, TOP_K = 128, 8
 BATCHES = (1, 4096)
 COLUMNS = ("SM", "Weight", "Input", "M", "Tile", "Registers", "Shared KiB", "Warps", "Spills", "Loop", "Instruction")
 
@@ -47,9 +48,13 @@ def occupancy(binary: Binary, sm: int) -> str:
     return f"{min(by_registers, by_shared, most // binary.num_warps) * binary.num_warps}/{most}"
 
 
-def measure(sm: int, weight: str, input: str, num_tokens: int) -> tuple[object, ...]:
+def measure(sm: int, weight: str, input: str, num_tokens: int, experts: bool) -> tuple[object, ...]:
     operands = empty_operands(weight, input, sm, (num_tokens, N, K), torch.bfloat16 if sm >= 80 else torch.float16)
-    (launch,) = (launch for launch in plan_launches(operands)[1] if launch.function is gemm)
+    if experts:
+        launches = plan_grouped(empty_grouped_operands(operands, NUM_EXPERTS, TOP_K)).launches
+    else:
+        _, launches = plan_launches(operands)
+    (launch,) = (launch for launch in launches if "TILES" in launch.arguments)
     binary, tiles = compile_launch(launch, sm), launch.arguments["TILES"]
     return (
         *(sm, weight, input, num_tokens, f"{tiles.block_m}x{tiles.block_n}x{tiles.block_k}"),
@@ -62,14 +67,17 @@ def measure(sm: int, weight: str, input: str, num_tokens: int) -> tuple[object, 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sm", type=int, nargs="+", default=SMS)
-    sms = parser.parse_args().sm
+    parser.add_argument("--experts", action="store_true", help=f"the grouped GEMM, {TOP_K} of {NUM_EXPERTS} experts")
+    options = parser.parse_args()
     print(f"Triton {triton.__version__}, N = {N}, K = {K}\n")
     print("|", " | ".join(COLUMNS), "|")
     print("|---" * len(COLUMNS) + "|")
-    for sm in sms:
+    for sm in options.sm:
         for weight, input in main_pairs(sm):
             for num_tokens in BATCHES:
-                print("|", " | ".join(map(str, measure(sm, weight, input, num_tokens))), "|", flush=True)
+                print(
+                    "|", " | ".join(map(str, measure(sm, weight, input, num_tokens, options.experts))), "|", flush=True
+                )
 
 
 if __name__ == "__main__":

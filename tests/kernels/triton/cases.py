@@ -4,10 +4,11 @@ import pytest
 import torch
 from torch import Tensor
 
-from vllm_mixedq.kernels.base import Operands
+from vllm_mixedq.kernels.base import GroupedOperands, Operands, Routing
 from vllm_mixedq.kernels.reference import ReferenceKernel
 from vllm_mixedq.kernels.triton.launch import TritonKernel
 from vllm_mixedq.numerics.quantizer import quantize
+from vllm_mixedq.numerics.stacks import stack
 from vllm_mixedq.numerics.weights import QuantizedWeight
 from vllm_mixedq.schemes.fallback import why_not_native
 from vllm_mixedq.schemes.names import parse_input, parse_weight
@@ -71,8 +72,11 @@ def problem(
 
 
 def assert_close(out: Tensor, operands: Operands) -> None:
+    _assert_within_bounds(out, ReferenceKernel().multiply(operands), operands)
+
+
+def _assert_within_bounds(out: Tensor, expected: Tensor, operands: Operands | GroupedOperands) -> None:
     """Bound the largest error, which shows one bad tile, and the RMS error, which shows a small bias."""
-    expected = ReferenceKernel().multiply(operands)
     assert (out.shape, out.dtype) == (expected.shape, expected.dtype)
     max_bound, rms_bound = _QUANTIZED_INPUT_BOUNDS_ON_GPU if ON_GPU and operands.input else _BOUNDS[out.dtype]
     expected = expected.double()
@@ -86,3 +90,51 @@ def check(operands: Operands) -> Tensor:
     out = TritonKernel().multiply(operands)
     assert_close(out, operands)
     return out
+
+
+def shuffled_ids(*counts: int, unrouted: int = 0) -> list[int]:
+    """Return so many pairs for each expert, and some for none."""
+    ids = torch.tensor([-1 - turn for turn in range(unrouted)] + [e for e, n in enumerate(counts) for _ in range(n)])
+    return ids[torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))].tolist()
+
+
+def grouped_problem(
+    weight: str,
+    input: str,
+    sm: int,
+    shape: tuple[int, int, int],
+    ids: list[int],
+    pairs_per_row: int = 1,
+    dtype: torch.dtype = torch.bfloat16,
+) -> GroupedOperands:
+    """Return random operands for experts of shape (E, N, K), with biases and pair scales."""
+    num_experts, rows, cols = shape
+    # Experts differ in size, so that another one's scales show.
+    experts = [quantized(gaussian(rows, cols, seed=10 + e) * (1 + e % 4 / 2), weight) for e in range(num_experts)]
+    dense = operands_of(gaussian(len(ids) // pairs_per_row, cols, seed=1).to(dtype), experts[0], input, sm)
+    return GroupedOperands(
+        dense.x,
+        stack(experts),
+        gaussian(num_experts, rows, seed=3).to(dtype),
+        Routing(torch.tensor(ids, dtype=torch.int32, device=DEVICE), num_experts),
+        0.5 + torch.rand(len(ids), generator=torch.Generator().manual_seed(4)).to(DEVICE),
+        dense.x.new_empty(len(ids), rows),
+        dense.input,
+        dense.input_scale,
+        dense.target,
+    )
+
+
+def check_grouped(operands: GroupedOperands) -> Tensor:
+    """Multiply into a slice of a larger matrix, none of which may change but the pairs that have an expert."""
+    is_routed, (num_pairs, rows) = operands.routing.expert_ids >= 0, operands.out.shape
+    surround = operands.out.new_full((num_pairs + 1, rows + 32), torch.nan)
+    out, expected = surround[:-1, 16:-16], torch.empty_like(operands.out)
+    TritonKernel().multiply_grouped(operands._replace(out=out))
+    ReferenceKernel().multiply_grouped(operands._replace(out=expected))
+    result = out[is_routed]
+    if len(result):
+        _assert_within_bounds(result, expected[is_routed], operands)
+    out[is_routed] = torch.nan
+    assert surround.isnan().all(), "written outside the routed pairs"
+    return result

@@ -5,11 +5,13 @@ import re
 import pytest
 import torch
 
+from vllm_mixedq.kernels.triton import grouped_tiles
 from vllm_mixedq.kernels.triton.devices import has_async_mma, shared_memory_limit
-from vllm_mixedq.kernels.triton.gemm import gemm
+from vllm_mixedq.kernels.triton.grouped_launch import plan_grouped
 from vllm_mixedq.kernels.triton.launch import plan_input_quantization, plan_launches, problem_of
-from vllm_mixedq.kernels.triton.offline import compile_launch, empty_operands
-from vllm_mixedq.kernels.triton.tiles import every_tiling
+from vllm_mixedq.kernels.triton.offline import compile_launch, empty_grouped_operands, empty_operands
+from vllm_mixedq.kernels.triton.plain_experts import plan_plain_experts
+from vllm_mixedq.kernels.triton.tiles import every_tiling, ladder
 from vllm_mixedq.schemes.names import parse_input
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -18,9 +20,21 @@ _WIDE_LOAD = re.compile(r"UTMALDG|LDG(STS)?\..*(64|128)")
 
 
 def _compiled_gemm(operands):
+    return _compiled(plan_launches(operands)[1], operands.target.sm)
+
+
+def _compiled_grouped_gemm(operands):
+    return _compiled(plan_grouped(operands).launches, operands.target.sm)
+
+
+def _experts(weight, input, sm, tokens, dtype=BF16, rows=1536, cols=2048):
+    return empty_grouped_operands(empty_operands(weight, input, sm, (tokens, rows, cols), dtype), 128, 8)
+
+
+def _compiled(launches, sm):
     """Compile every launch of the plan, check what holds for all of them, and return the GEMM."""
-    sm, found = operands.target.sm, None
-    for launch in plan_launches(operands)[1]:
+    found = None
+    for launch in launches:
         binary = compile_launch(launch, sm)
         label = f"{launch.function.__name__} {launch.arguments.get('TILES', '')}"
         assert binary.stack_bytes == binary.scratch_bytes == 0, label
@@ -28,7 +42,7 @@ def _compiled_gemm(operands):
         assert binary.tensor_memory_columns <= 512, label
         if sm < 89:
             assert not re.search(r"e4m3|e5m2", re.sub(r"(?s)\.section.*|//[^\n]*", "", binary.ptx)), label
-        if launch.function is gemm:
+        if "TILES" in launch.arguments:
             found = binary
     return found
 
@@ -135,4 +149,70 @@ def test_every_tiling(weight, input, sm, dtype):
 )
 def test_ragged_shapes_compile_and_fit(weight, input, sm, shape):
     for launch in plan_launches(empty_operands(weight, input, sm, shape))[1]:
+        assert compile_launch(launch, sm).shared_bytes <= shared_memory_limit(sm)
+
+
+@pytest.mark.parametrize(
+    ("weight", "input", "sm", "tokens", "instruction"),
+    [
+        ("fp8_block", "fp8_g128", 90, 1, "QGMMA"),
+        ("fp8_block", "fp8_g128", 90, 4096, "QGMMA"),
+        ("int4_g32_zp", "none", 80, 1, "HMMA"),
+    ],
+)
+def test_the_main_grouped_kernels(weight, input, sm, tokens, instruction):
+    binary = _compiled_grouped_gemm(_experts(weight, input, sm, tokens))
+    assert _instruction(binary) == instruction
+    _assert_loads_vectors(binary)
+    assert any(opcode.startswith("UTMALDG") for opcode in binary.opcodes) == (tokens == 4096)
+    assert not any(opcode.startswith(("ATOM", "RED.", "REDG")) for opcode in binary.opcodes)
+
+
+def _check_grouped_tilings(operands, tilings):
+    for tiles in tilings:
+        binary = _compiled_grouped_gemm(operands._replace(config=(*tiles, 2 if tiles.block_m == 16 else 1)))
+        assert _instruction(binary) == _expected_instruction(operands, tiles), tiles
+        _assert_loads_vectors(binary)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("weight", "input", "sm", "dtype"), SWEEP, ids=str)
+def test_the_shortest_and_the_tallest_grouped_tile(weight, input, sm, dtype):
+    """The first searches the ids itself. The second reads them sorted, and needs the most registers."""
+    operands = _experts(weight, input, sm, 1, dtype)
+    rungs = ladder(problem_of(operands))
+    _check_grouped_tilings(operands, [rungs[0], rungs[-1]._replace(persistent=0)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("weight", "input", "sm"), [("fp8_block", "fp8_g128", 90), ("int4_g128", "none", 80)])
+def test_every_grouped_tiling(weight, input, sm):
+    operands = _experts(weight, input, sm, 64)
+    _check_grouped_tilings(operands, grouped_tiles.every_tiling(problem_of(operands)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("sm", "tokens", "instruction"),
+    [
+        (75, 4096, None),
+        (80, 1, "HMMA"),
+        (86, 4096, "HMMA"),
+        (90, 1, "HGMMA"),
+        (90, 4096, "HGMMA"),
+        (100, 4096, "UTCHMMA"),
+    ],
+)
+def test_experts_that_are_not_quantized(sm, tokens, instruction):
+    x, _, *rest = _experts("fp8_tensor", "none", sm, tokens, FP16 if sm == 75 else BF16)[:6]
+    binary = _compiled(plan_plain_experts(x, x.new_empty(128, 1536, 2048), *rest, False, sm).launches, sm)
+    assert _instruction(binary) == instruction
+    _assert_loads_vectors(binary)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("tokens", "rows", "cols"), [(1, 1, 1), (4096, 1537, 2047)])
+@pytest.mark.parametrize(("weight", "input", "sm"), [("fp8_block", "fp8_g128", 90), ("nvfp4", "nvfp4", 120)])
+def test_ragged_experts_compile_and_fit(weight, input, sm, tokens, rows, cols):
+    for launch in plan_grouped(_experts(weight, input, sm, tokens, BF16, rows, cols)).launches:
         assert compile_launch(launch, sm).shared_bytes <= shared_memory_limit(sm)

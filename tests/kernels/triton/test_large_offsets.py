@@ -7,9 +7,22 @@ import pytest
 import torch
 from triton.runtime.interpreter import interpreter_builder
 
-from tests.kernels.triton.cases import DEVICE, ON_GPU, assert_close, gaussian, operands_of, problem, quantized
-from vllm_mixedq.kernels.triton.launch import plan_input_quantization, plan_launches, run
+from tests.kernels.triton.cases import (
+    DEVICE,
+    ON_GPU,
+    assert_close,
+    check_grouped,
+    gaussian,
+    grouped_problem,
+    operands_of,
+    problem,
+    quantized,
+)
+from vllm_mixedq.kernels.base import Routing
+from vllm_mixedq.kernels.triton.grouped_launch import Sorting
+from vllm_mixedq.kernels.triton.launch import TritonKernel, plan_input_quantization, plan_launches, run
 from vllm_mixedq.numerics.inputs import quantize_input
+from vllm_mixedq.numerics.stacks import map_tensors
 from vllm_mixedq.schemes.schema import INT8_TOKEN
 
 pytestmark = pytest.mark.skipif(ON_GPU and torch.cuda.mem_get_info()[0] < 2**33, reason="needs 8 GiB of GPU memory")
@@ -58,3 +71,29 @@ def test_the_last_tile_of_a_huge_output_or_weight(tokens, rows, cols):
     out, (launch,) = plan_launches(operands_of(_ending_with(x, tokens), weight, "none", 80))
     _run_last_program(launch)
     assert_close(out[-1:, -16:], operands_of(x, tail, "none", 80))
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+@pytest.mark.parametrize(("weight", "input"), [("fp8_block", "fp8_g128"), ("int8_g128_zp", "none")])
+def test_the_last_expert_of_a_huge_stack(weight, input, is_sorted):
+    num_experts = 2**31 // (32 * 1024) + 2
+    alone = grouped_problem(weight, input, 90, (1, 32, 1024), [0])._replace(batch_invariant=is_sorted)
+    routing = Routing(alone.routing.expert_ids + num_experts - 1, num_experts)
+    starts = routing.expert_ids.new_zeros(num_experts + 1)
+    starts[-1] = 1
+    routing.sortings[Sorting] = Sorting(alone.routing.expert_ids, starts)
+    stacked = map_tensors(alone.weight, lambda tensor: _ending_with(tensor, num_experts))
+    assert stacked.codes[-1].storage_offset() > 2**31
+    huge = alone._replace(weight=stacked, bias=_ending_with(alone.bias, num_experts), routing=routing)
+    TritonKernel().multiply_grouped(huge)
+    assert torch.equal(huge.out, check_grouped(alone))
+
+
+@pytest.mark.parametrize("splits", [1, 2])
+def test_the_last_pair_of_a_huge_input_and_output(splits):
+    operands = grouped_problem("fp8_block", "none", 80, (1, 16, 256), [-1, -1, 0])
+    operands = operands._replace(config=(*TritonKernel().grouped_configs(operands)[0][:-1], splits))
+    memory = operands.x.new_empty(2**31 + 512).as_strided((3, 272), (2**30 + 16, 1))
+    x, out = memory[:, :256].copy_(operands.x), memory[:, 256:272]
+    TritonKernel().multiply_grouped(operands._replace(x=x, out=out))
+    assert torch.equal(out[-1:], check_grouped(operands))

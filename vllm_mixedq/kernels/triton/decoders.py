@@ -87,7 +87,9 @@ def decode_weights(codes, zeros, scales, FORM: tl.constexpr):
     `zeros` and `scales` are `[rows, runs]`, or None where the weight has none or they are applied to the sums.
     """
     WIDTH: tl.constexpr = codes.shape[1] * (2 if FORM.bits == 4 else 1)
-    if codes.dtype.is_fp8() and FORM.operand.is_fp8():
+    if FORM.bits > 8:
+        values = codes.to(FORM.operand)
+    elif codes.dtype.is_fp8() and FORM.operand.is_fp8():
         values = codes
     elif FORM.bits == 8 and FORM.operand == tl.int8:
         values = tl.inline_asm_elementwise("xor.b32 $0, $1, 0x80808080;", "=r,r", [codes], tl.int8, True, 4)

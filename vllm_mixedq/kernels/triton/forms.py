@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
-from vllm_mixedq.kernels.triton import decoders, gemm
+from vllm_mixedq.kernels.triton import decoders, main_loop
 from vllm_mixedq.kernels.triton.problem import Problem
 from vllm_mixedq.kernels.triton.tiles import Tiles
 from vllm_mixedq.schemes.elements import E2M1, E4M3, Scale
 
-SCALE_RESULT: int = gemm.SCALE_RESULT.value
-SCALE_SUMS: int = gemm.SCALE_SUMS.value
-SCALE_WEIGHTS: int = gemm.SCALE_WEIGHTS.value
-SCALE_IN_MMA: int = gemm.SCALE_IN_MMA.value
+SCALE_RESULT: int = main_loop.SCALE_RESULT.value
+SCALE_SUMS: int = main_loop.SCALE_SUMS.value
+SCALE_WEIGHTS: int = main_loop.SCALE_WEIGHTS.value
+SCALE_IN_MMA: int = main_loop.SCALE_IN_MMA.value
 
 _TRITON_TYPES = {
     torch.float32: tl.float32,
@@ -37,33 +37,33 @@ class Form(NamedTuple):
     method: int
     operand: Any
     bits: int
-    exponent_bits: int
+    exponent_bits: int = 0
     """0 for integers."""
-    half: Any
+    half: Any = None
     """The 16-bit type that codes are decoded to."""
-    lift: float
+    lift: float = 1.0
     """The power of two that a small float lacks once it is laid into `half`."""
-    gain: float
+    gain: float = 1.0
     """What the result still lacks after `lift`."""
-    scale_kind: int
-    scaling_type: Any
+    scale_kind: int = 0
+    scaling_type: Any = None
     """The type in which SCALE_WEIGHTS multiplies."""
-    weight_group: int
+    weight_group: int = 0
     """Columns; 0 stands for all of K."""
-    run_width: int
+    run_width: int = 0
     """How many of a step's columns are sure to share a scale."""
-    weight_steps: int
-    input_steps: int
+    weight_steps: int = 0
+    input_steps: int = 0
     """The steps in a group, for SCALE_SUMS; 0 stands for all of them."""
-    one_row_blocks: bool
-    one_block_row: bool
+    one_row_blocks: bool = True
+    one_block_row: bool = False
     """All of a tile's rows have the same scales."""
-    even_k: bool
-    input_top: float
-    input_scale_kind: int
+    even_k: bool = False
+    input_top: float = 0.0
+    input_scale_kind: int = 0
     """These two describe the input where the GEMM quantizes it."""
-    stored_input_scale: bool
-    tma: bool
+    stored_input_scale: bool = False
+    tma: bool = False
 
 
 def scale_kind(scale: Scale) -> int:
@@ -105,6 +105,11 @@ def form_for(problem: Problem, tiles: Tiles, tma: bool) -> Form:
         stored_input_scale=takes_codes and problem.has_input_scale,
         tma=tma,
     )
+
+
+def plain_form(dtype: torch.dtype, operand: torch.dtype, cols: int, step: int) -> Form:
+    """Return the form for a weight that is not quantized."""
+    return Form(SCALE_RESULT, _TRITON_TYPES[operand], 8 * dtype.itemsize, run_width=step, even_k=cols % step == 0)
 
 
 def _method(problem: Problem, operand: torch.dtype, step: int, prefers_weights: bool) -> int:

@@ -8,9 +8,15 @@ import triton.language as tl
 
 
 @triton.jit
+def row_numbers(which_rows, ROWS: tl.constexpr):
+    """Take the first of a run of rows, or a vector of scattered ones."""
+    return which_rows if len(which_rows.shape) == 1 else which_rows + tl.arange(0, ROWS)
+
+
+@triton.jit
 def load_tile(
     Matrix,
-    first_row,
+    which_rows,  # as for `row_numbers`
     first_col,
     num_rows,
     num_cols,
@@ -18,13 +24,13 @@ def load_tile(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     EVEN: tl.constexpr,  # no column lies past the edge
-    TMA: tl.constexpr = False,  # `Matrix` is a tensor descriptor, not a pointer
+    TMA: tl.constexpr = False,  # `Matrix` is a tensor descriptor, unless the rows are scattered
 ):
     """Return `[ROWS, COLS]` values, with zeros past the matrix's edges."""
-    if TMA:
-        tile = Matrix.load([first_row, first_col])
+    if TMA and len(which_rows.shape) == 0:
+        tile = Matrix.load([which_rows, first_col])
     else:
-        rows = first_row + tl.arange(0, ROWS)[:, None]
+        rows = row_numbers(which_rows, ROWS)[:, None]
         cols = tl.arange(0, COLS)[None, :]
         mask = rows < num_rows
         if not EVEN:
@@ -35,9 +41,14 @@ def load_tile(
 
 @triton.jit
 def load_codes(Codes, first_n, step, N, row_bytes, FORM: tl.constexpr, TILES: tl.constexpr):
-    """Return one step's codes. Those of 4 bits stay two to a byte, and the others come one to a byte."""
+    """Return one step's codes. Those of 4 bits stay two to a byte, and the narrow others come one to a byte."""
     ROWS: tl.constexpr = TILES.block_n
-    if FORM.bits == 8 or FORM.bits == 4:
+    if FORM.bits > 8:
+        # The weight is not quantized, and `row_bytes` counts its values.
+        codes = load_tile(
+            Codes, first_n, step * TILES.block_k, N, row_bytes, row_bytes, ROWS, TILES.block_k, FORM.even_k
+        )
+    elif FORM.bits == 8 or FORM.bits == 4:
         BYTES: tl.constexpr = TILES.block_k * FORM.bits // 8
         codes = load_tile(Codes, first_n, step * BYTES, N, row_bytes, row_bytes, ROWS, BYTES, FORM.even_k, FORM.tma)
     else:

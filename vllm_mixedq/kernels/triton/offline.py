@@ -14,9 +14,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from vllm_mixedq.kernels.base import Operands
+from vllm_mixedq.kernels.base import GroupedOperands, Operands, Routing
 from vllm_mixedq.kernels.triton.runner import Launch
 from vllm_mixedq.numerics.packing import packed_length
+from vllm_mixedq.numerics.stacks import map_tensors
 from vllm_mixedq.numerics.weights import QuantizedWeight
 from vllm_mixedq.schemes.elements import Scale
 from vllm_mixedq.schemes.names import parse_input, parse_weight
@@ -98,6 +99,23 @@ def empty_operands(
     input_scale = empty(1, dtype=torch.float32) if input_scheme and input_scheme.static else None
     x, bias = empty(num_tokens, cols, dtype=dtype), empty(rows, dtype=dtype)
     return Operands(x, quantized, bias, input_scheme, input_scale, gpu(sm))
+
+
+def empty_grouped_operands(one_expert: Operands, num_experts: int, pairs_per_row: int) -> GroupedOperands:
+    """Return a stack of experts like these `empty_operands`, with biases and pair scales."""
+    x, num_pairs = one_expert.x, len(one_expert.x) * pairs_per_row
+    weight = map_tensors(one_expert.weight, lambda tensor: tensor.new_empty(num_experts, *tensor.shape))
+    return GroupedOperands(
+        x,
+        weight,
+        x.new_empty(num_experts, weight.rows),
+        Routing(x.new_empty(num_pairs, dtype=torch.int32), num_experts),
+        x.new_empty(num_pairs, dtype=torch.float32),
+        x.new_empty(num_pairs, weight.rows),
+        one_expert.input,
+        one_expert.input_scale,
+        one_expert.target,
+    )
 
 
 def specialize(launch: Launch, sm: int) -> str:

@@ -17,10 +17,10 @@ from vllm_mixedq.schemes.schema import ceil_div
 MOST_SPLITS = 8
 # Partial results take `splits * M * N` floats, and a batch this large fills the card without them.
 MOST_SPLIT_TOKENS = 256
+MOST_CONFIGS = 12
+MIDDLE_BLOCK_M = 64
 
-_MOST_CONFIGS = 12
 _STEP = 128
-_MIDDLE_BLOCK_M = 64
 # Every program quantizes its tokens anew, which costs less than a launch only while they are few.
 _MOST_FUSED_TOKENS = 16
 # Warps for each multiprocessor. Below the first, a split is worth its second launch; it aims at the second.
@@ -44,13 +44,17 @@ class Tiles(NamedTuple):
     """One program for each multiprocessor loads its next tile while it stores the last."""
 
 
+# There are no tensor cores for this, and a thread holds all of a step for each of its sums.
+FLOAT32_LADDER = Tiles(16, 32, 32, 4, 2), Tiles(32, 64, 32, 8, 2)
+
+
 def choose(problem: Problem, num_tokens: int, multiprocessors: int, batch_invariant: bool) -> tuple[Tiles, int]:
     """Return the tiles and the number of splits."""
     rungs = ladder(problem)
-    tiles = _rung_for(rungs, _MIDDLE_BLOCK_M if batch_invariant else num_tokens)
+    tiles = rung_for(rungs, MIDDLE_BLOCK_M if batch_invariant else num_tokens)
     if batch_invariant:
         return tiles, 1
-    if tiles.block_m > _MIDDLE_BLOCK_M and 3 * _num_tiles(problem, num_tokens, tiles) < 2 * multiprocessors:
+    if tiles.block_m > MIDDLE_BLOCK_M and 3 * _num_tiles(problem, num_tokens, tiles) < 2 * multiprocessors:
         tiles = rungs[-2]
     return tiles, _splits(problem, num_tokens, tiles, multiprocessors)
 
@@ -62,14 +66,14 @@ def configs_for(problem: Problem, num_tokens: int, multiprocessors: int, batch_i
     if batch_invariant:
         # A second config would sum in another order.
         return configs
-    block_m = _rung_for(ladder(problem), num_tokens).block_m
+    block_m = rung_for(ladder(problem), num_tokens).block_m
     near = [tiles for tiles in every_tiling(problem) if block_m // 2 <= tiles.block_m <= block_m * 2]
     for tiles in sorted(near, key=lambda tiles: tiles.block_m != block_m):
         splits = _splits(problem, num_tokens, tiles, multiprocessors)
         configs.append((*tiles, splits))
         if tiles.block_m == block_m and _can_split(num_tokens, tiles):
             configs += [(*tiles, other) for other in (1, max(2, splits // 2))]
-    return list(dict.fromkeys(configs))[:_MOST_CONFIGS]
+    return list(dict.fromkeys(configs))[:MOST_CONFIGS]
 
 
 def parse_config(problem: Problem, config: Config) -> tuple[Tiles, int]:
@@ -86,11 +90,10 @@ def ladder(problem: Problem) -> tuple[Tiles, ...]:
     if problem.is_block_scaled:
         return _block_scaled_ladder(problem)
     if problem.operand(_STEP) == torch.float32:
-        # There are no tensor cores for this, and a thread holds all of a step for each of its sums.
-        return Tiles(16, 32, 32, 4, 2), Tiles(32, 64, 32, 8, 2)
+        return FLOAT32_LADDER
     small = tuple(_small_tiles(problem, block_m) for block_m in (8, 16, 32))
     large = _large_tiles(problem)
-    middle = Tiles(_MIDDLE_BLOCK_M, 64, large.block_k, 4, 4, swap=1)
+    middle = Tiles(MIDDLE_BLOCK_M, 64, large.block_k, 4, 4, swap=1)
     # Several planes, narrow loads and zero points that wait for the sums need too many registers for large tiles.
     fits_large = problem.reads_whole_vectors and not problem.has_late_zeros(large.block_k)
     return (*small, middle, large) if fits_large else (*small, middle)
@@ -104,7 +107,7 @@ def every_tiling(problem: Problem) -> tuple[Tiles, ...]:
     if problem.reads_whole_vectors and not problem.is_block_scaled:
         variants += [tiles._replace(block_n=2 * tiles.block_n) for tiles in rungs if tiles.block_m <= 16]
     largest = rungs[-1]
-    if largest.block_m > _MIDDLE_BLOCK_M and has_async_mma(problem.sm):
+    if largest.block_m > MIDDLE_BLOCK_M and has_async_mma(problem.sm):
         if largest.persistent or not (problem.input_group and _scales_vary_by_row(problem)):
             variants.append(largest._replace(persistent=1 - largest.persistent))
         if not problem.is_block_scaled:
@@ -144,11 +147,11 @@ def _block_scaled_ladder(problem: Problem) -> tuple[Tiles, ...]:
         block_n, largest = 128, Tiles(128, 256, step, 8, 3, persistent=1)
     else:
         block_n, largest = 64, Tiles(128, 128, step, 8, 3)
-    small = tuple(Tiles(block_m, block_n, step, 4, 4, swap=1) for block_m in (16, 32, _MIDDLE_BLOCK_M))
+    small = tuple(Tiles(block_m, block_n, step, 4, 4, swap=1) for block_m in (16, 32, MIDDLE_BLOCK_M))
     return (*small, largest) if problem.reads_whole_vectors else small
 
 
-def _rung_for(rungs: tuple[Tiles, ...], num_tokens: int) -> Tiles:
+def rung_for(rungs: tuple[Tiles, ...], num_tokens: int) -> Tiles:
     return next((tiles for tiles in rungs if tiles.block_m >= num_tokens), rungs[-1])
 
 
@@ -157,11 +160,16 @@ def _num_tiles(problem: Problem, num_tokens: int, tiles: Tiles) -> int:
 
 
 def _can_split(num_tokens: int, tiles: Tiles) -> bool:
-    return num_tokens <= MOST_SPLIT_TOKENS and tiles.block_m <= _MIDDLE_BLOCK_M
+    return num_tokens <= MOST_SPLIT_TOKENS and tiles.block_m <= MIDDLE_BLOCK_M
 
 
 def _splits(problem: Problem, num_tokens: int, tiles: Tiles, multiprocessors: int) -> int:
-    warps = _num_tiles(problem, num_tokens, tiles) * tiles.num_warps
+    return splits_for(problem, num_tokens, tiles, _num_tiles(problem, num_tokens, tiles), multiprocessors)
+
+
+def splits_for(problem: Problem, num_tokens: int, tiles: Tiles, num_tiles: int, multiprocessors: int) -> int:
+    """`num_tokens` are those that meet one weight."""
+    warps = num_tiles * tiles.num_warps
     if warps >= _STARVED_WARPS * multiprocessors or not _can_split(num_tokens, tiles):
         return 1
     by_length = problem.cols // (tiles.block_k * _FEWEST_STEPS_IN_A_SPLIT)

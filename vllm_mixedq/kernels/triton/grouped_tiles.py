@@ -1,0 +1,89 @@
+"""How the grouped GEMM's work is cut up: the dense tiles, chosen by the pairs that an expert can expect."""
+
+import functools
+import math
+from typing import NamedTuple
+
+from vllm_mixedq.kernels.base import Config
+from vllm_mixedq.kernels.triton import tiles as dense
+from vllm_mixedq.kernels.triton.problem import Problem
+from vllm_mixedq.kernels.triton.tiles import Tiles
+from vllm_mixedq.schemes.schema import ceil_div
+
+# Up to here a launch counts for more than the work that it saves. So every program searches the ids itself and
+# quantizes its own tokens, and only here is K split.
+MOST_DECODE_PAIRS = 128
+_TALLEST_UNSORTED_TILE = 16
+
+
+class Batch(NamedTuple):
+    """All that the host knows of a routing."""
+
+    num_pairs: int
+    num_experts: int
+    is_invariant: bool
+
+    @property
+    def is_decode(self) -> bool:
+        return self.num_pairs <= MOST_DECODE_PAIRS and not self.is_invariant
+
+    @property
+    def pairs_of_a_busy_expert(self) -> int:
+        """A standard deviation above the mean, if pairs fall at random. A second tile reads the weight again."""
+        mean = self.num_pairs / self.num_experts
+        return math.ceil(mean + math.sqrt(mean))
+
+    def rung_of(self, ladder: tuple[Tiles, ...]) -> Tiles:
+        return dense.rung_for(ladder, dense.MIDDLE_BLOCK_M if self.is_invariant else self.pairs_of_a_busy_expert)
+
+    def needs_sort(self, tiles: Tiles) -> bool:
+        return not self.is_decode or tiles.block_m > _TALLEST_UNSORTED_TILE
+
+    def most_tiles_down(self, tiles: Tiles) -> int:
+        """Return the most that any routing needs: each expert's first pair takes a tile, and the rest fill theirs."""
+        used = min(self.num_experts, self.num_pairs)
+        return used + (self.num_pairs - used) // tiles.block_m
+
+
+def choose(problem: Problem, batch: Batch, multiprocessors: int) -> tuple[Tiles, int]:
+    """Return the tiles and the number of splits."""
+    tiles = batch.rung_of(dense.ladder(problem))._replace(persistent=0)
+    if not batch.is_decode:
+        tiles = tiles._replace(quantizes=0)
+    return tiles, _splits(problem, batch, tiles, multiprocessors)
+
+
+def configs_for(problem: Problem, batch: Batch, multiprocessors: int) -> list[Config]:
+    """Return the choice for this batch, and then its rivals."""
+    chosen, splits = choose(problem, batch, multiprocessors)
+    configs: list[Config] = [(*chosen, splits)]
+    if batch.is_invariant:
+        return configs
+    # Under expert parallelism most pairs go to other ranks, so much shorter tiles can win.
+    near = [tiles for tiles in every_tiling(problem) if chosen.block_m // 4 <= tiles.block_m <= chosen.block_m * 2]
+    for tiles in sorted(near, key=lambda tiles: abs(math.log2(tiles.block_m / chosen.block_m))):
+        if batch.is_decode or not tiles.quantizes:
+            configs.append((*tiles, _splits(problem, batch, tiles, multiprocessors)))
+            if tiles.block_m == chosen.block_m:
+                configs.append((*tiles, 1))
+    return list(dict.fromkeys(configs))[: dense.MOST_CONFIGS]
+
+
+def parse_config(problem: Problem, batch: Batch, config: Config) -> tuple[Tiles, int]:
+    for tiles in every_tiling(problem):
+        if tiles == tuple(config[:-1]) and config[-1] in range(1, dense.MOST_SPLITS + 1):
+            return tiles, int(config[-1]) if batch.is_decode else 1
+    raise ValueError(f"{config} is not a config of the Triton kernel for these experts on SM{problem.sm}")
+
+
+@functools.lru_cache(maxsize=1024)
+def every_tiling(problem: Problem) -> tuple[Tiles, ...]:
+    """None is persistent: a tile's loads wait for its pairs to be looked up, so they cannot start early."""
+    return tuple(dict.fromkeys(tiles._replace(persistent=0) for tiles in dense.every_tiling(problem)))
+
+
+def _splits(problem: Problem, batch: Batch, tiles: Tiles, multiprocessors: int) -> int:
+    if not batch.is_decode:
+        return 1
+    num_tiles = batch.most_tiles_down(tiles) * ceil_div(problem.rows, tiles.block_n)
+    return dense.splits_for(problem, batch.pairs_of_a_busy_expert, tiles, num_tiles, multiprocessors)
