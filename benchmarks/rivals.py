@@ -12,8 +12,8 @@ if importlib.util.find_spec("vllm_mixedq") is None:
     sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from vllm_mixedq.kernels.machine import machine_for
-from vllm_mixedq.kernels.race.candidates import Candidate, OwnKernel, Prepared
-from vllm_mixedq.kernels.race.case import Case
+from vllm_mixedq.kernels.race.candidates import Candidate, OwnKernel
+from vllm_mixedq.kernels.race.case import Case, Prepared
 from vllm_mixedq.numerics.weights import QuantizedWeight, dequantize
 from vllm_mixedq.schemes import fallback, schema
 from vllm_mixedq.schemes.kernels import Need, own_kernels, why_not

@@ -26,7 +26,8 @@ from vllm_mixedq.engine.stock import adapter
 from vllm_mixedq.engine.stock.layouts import family_of
 from vllm_mixedq.kernels.race import case as cases
 from vllm_mixedq.kernels.race import runner
-from vllm_mixedq.kernels.race.candidates import PLAIN_LAYOUT, OwnKernel, scratch_copy
+from vllm_mixedq.kernels.race.candidates import OwnKernel
+from vllm_mixedq.kernels.race.case import PLAIN_LAYOUT, scratch_copy
 from vllm_mixedq.kernels.race.choice import Choice
 from vllm_mixedq.kernels.race.selection import Selection, select
 from vllm_mixedq.kernels.race.table import TimingTable

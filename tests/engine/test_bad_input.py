@@ -154,14 +154,9 @@ def test_a_truncated_file_stops_in_the_front_end(qwen, tmp_path):
         front_end(path.parent, None)
 
 
-def test_reloading_is_refused_rather_than_half_done(qwen):
-    with serve(qwen) as llm, pytest.raises(ValueError, match="does not support reloading"):
-        llm.collective_rpc("reload_weights")
-
-
 def test_a_model_that_replaces_our_loader_is_not_called_damaged(qwen, monkeypatch):
     from vllm_mixedq.engine.linear import MixedqLinearMethod
 
     monkeypatch.setattr(MixedqLinearMethod, "_receiver", lambda *_: lambda *_: None)
-    with pytest.raises(ValueError, match=r"shards model.layers.0.self_attn.qkv_proj in a way of its own"), serve(qwen):
+    with pytest.raises(ValueError, match=r"loads model.layers.0.self_attn.qkv_proj in a way of its own"), serve(qwen):
         pass

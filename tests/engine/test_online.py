@@ -168,26 +168,3 @@ def test_the_compiled_model_gives_the_eager_answer(either_route):
     with serve(either_route, recipe, compilation_config={"mode": 3, "backend": "eager"}) as llm:
         assert llm.llm_engine.vllm_config.compilation_config.compilation_time > 0
         assert generate(llm, TOKENS, max_tokens=4).outputs[0].token_ids == eager
-
-
-def test_experts_are_refused_by_name_unless_they_stay_16_bit(tmp_path):
-    folder = write_model(tmp_path, "qwen3_moe")
-    with (
-        pytest.raises(ValueError, match=r"model.layers.0.mlp.experts is one. Add `ignore: \[experts\]`"),
-        serve(folder),
-    ):
-        pass
-    with serve(folder, {"ignore": ["experts"]}, dtype="float16") as llm:
-        (held,), logprobs = held_weights(llm), prompt_logprobs(llm, TOKENS)
-    assert all("self_attn" in name for name in held)
-    assert mean_gap(logprobs, reference_logprobs(reference_with(folder, held), TOKENS)) < 0.003
-
-
-@pytest.mark.parametrize(
-    ("rule", "message"),
-    [("+:lm_head", "does not quantize a tied"), ("+:.*embed_tokens", "does not quantize embeddings")],
-)
-def test_embeddings_and_a_tied_head_are_refused_by_name(tmp_path, rule, message):
-    folder = write_model(tmp_path, tie_word_embeddings=True)
-    with pytest.raises(ValueError, match=message), serve(folder, {"dynamic": {rule: "fp8_channel"}}):
-        pass

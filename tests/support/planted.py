@@ -5,7 +5,8 @@ import os
 import time
 from dataclasses import dataclass
 
-from vllm_mixedq.kernels.race.candidates import Candidate, OwnKernel, Prepared
+from vllm_mixedq.kernels.race.candidates import Candidate, OwnKernel
+from vllm_mixedq.kernels.race.case import Prepared
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
@@ -10,27 +9,30 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
-from vllm_mixedq.engine import model_loader
+from vllm_mixedq.engine import model_loader, offload
 from vllm_mixedq.engine.compile_key import CompileKey
+from vllm_mixedq.engine.expert_geometry import ExpertGeometry, expert_geometry_of
 from vllm_mixedq.engine.geometry import Geometry, geometry_of
 from vllm_mixedq.engine.kernel_choice import KernelChooser, local_target, local_torch_device
-from vllm_mixedq.engine.linear import MixedqLinearMethod
+from vllm_mixedq.engine.lifecycle import QuantizedMethod
+from vllm_mixedq.engine.loading import Places
 from vllm_mixedq.engine.naming import Naming
 from vllm_mixedq.engine.summary import summary_table
-from vllm_mixedq.errors import UnsupportedError, printable
+from vllm_mixedq.engine.updates import Updates
 from vllm_mixedq.kernels.machine import machine_for
 from vllm_mixedq.recipes import roles
 from vllm_mixedq.recipes.checkpoint import Checkpoint
+from vllm_mixedq.recipes.experts import expert_layers
 from vllm_mixedq.recipes.layers import Layer, Shard
 from vllm_mixedq.recipes.plans import LayerPlan
 from vllm_mixedq.recipes.recipe import Recipe
 from vllm_mixedq.recipes.resolver import Resolver
+from vllm_mixedq.schemes.schema import MXFP4
 
 # Under `vllm`, so that vLLM's log handler and level apply.
 logger = init_logger("vllm.mixedq")
 
 _PROTECTED_CLASSES = {ParallelLMHead: roles.HEAD, VocabParallelEmbedding: roles.EMBEDDING, GateLinear: roles.ROUTER}
-_EXPERT_PROJECTIONS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 
 
 class ModelBuild:
@@ -45,19 +47,25 @@ class ModelBuild:
         self.is_dummy = is_dummy
         self.naming = Naming(self.tensors)
         self.plans: dict[str, LayerPlan] = {}
-        # Weak, so that a layer which the model drops, as a draft does its embedding, is freed.
-        self._modules: WeakValueDictionary[str, Any] = WeakValueDictionary()
-        self._tp_size = tp_size
+        self.tied: set[str] = set()
+        """The layers that hold no weight of their own."""
+        self.notes: list[str] = []
+        self.places = Places(device, offload.waiting_place(device))
+        self.is_draft = False
+        self.tp_size = tp_size
         self.compile_key = CompileKey()
-        self.methods: list[MixedqLinearMethod] = []
+        self.methods: list[QuantizedMethod] = []
+        self.updates = Updates(self.methods)
         self.kernels = KernelChooser(self.machine)
         self._has_raced = self._has_finished = False
 
-    def plan(self, module: Any, name: str, fusions: dict[str, list[str]]) -> tuple[LayerPlan, Geometry]:
-        geometry = geometry_of(module, self._tp_size)
+    def plan(
+        self, module: Any, name: str, fusions: dict[str, list[str]], stored_in: str | None = None
+    ) -> tuple[LayerPlan, Geometry]:
+        geometry = geometry_of(module, self.tp_size)
         shard_names, is_fused_on_disk = self.naming.shard_names(name, len(geometry.rows), fusions)
         shards = tuple(
-            Shard(self.naming.names_of(shard_name), rows.total, len(rows))
+            Shard(self.naming.names_of(shard_name), rows.total, len(rows), stored_in=stored_in)
             for shard_name, rows in zip(shard_names, geometry.rows, strict=True)
         )
         fused_names = self.naming.names_of(name) if name not in shard_names else ()
@@ -66,7 +74,6 @@ class ModelBuild:
         )
         layer = Layer(name, shards, fused_names, is_fused_on_disk, geometry.cols.total, len(geometry.cols), kind)
         self.plans[name] = self.resolver.resolve(self._with_absent_shards_as_neighbours(layer))
-        self._modules[name] = module
         return self.plans[name], geometry
 
     def _with_absent_shards_as_neighbours(self, layer: Layer) -> Layer:
@@ -78,29 +85,31 @@ class ModelBuild:
                 shards[number] = replace(shard, filled_from=previous.name)
         return replace(layer, shards=tuple(shards))
 
-    def require_16_bit_experts(self, name: str) -> None:
-        spellings = [[f"{name}.0.{projection}" for projection in names] for names in _EXPERT_PROJECTIONS]
-        on_disk = (names for names in spellings if self.naming.names_of(names[-1])[0] in self.tensors)
-        for projection in next(on_disk, spellings[0]):
-            shard = Shard(self.naming.names_of(projection))
-            plan = self.resolver.resolve(Layer(name, (shard,), self.naming.names_of(name)))
-            if not plan.is_untouched_16_bit:
-                fix = "Use a 16-bit checkpoint" if plan.shards[0].storage else "Add `ignore: [experts]` to the recipe"
-                raise UnsupportedError(f"mixedq does not quantize MoE experts, and {printable(name)} is one. {fix}.")
+    def plan_experts(self, module: Any, name: str) -> tuple[tuple[LayerPlan, ...], ExpertGeometry]:
+        """Every rank plans all the experts, so that all promote alike."""
+        is_stored_as_mx = any(s.weight == MXFP4 for s in getattr(self.resolver.checkpoint.reader, "storages", tuple)())
+        geometry = expert_geometry_of(module, self.tp_size, is_stored_as_mx)
+        numbers = range(module.moe_config.num_logical_experts)
+        layers = expert_layers(
+            name, numbers, self.tensors, geometry.sizes, is_gated=geometry.is_gated, names_of=self.naming.names_of
+        )
+        plans = tuple(map(self.resolver.resolve, layers))
+        self.plans |= {plan.layer.name: plan for plan in plans}
+        return plans, geometry
 
     def warnings(self) -> list[str]:
         recipe, machine = self.resolver.recipe, self.machine
         found = [f"the {kernel} kernel is not available: {reason}." for kernel, reason in machine.missing.items()]
         if recipe.target is not None and recipe.target != machine.target:
             found.append(f"the recipe's target is {recipe.target.name}, but {machine.target.label} is what runs it.")
-        return found + self.resolver.widening_warnings()
+        return found + self.notes + self.resolver.widening_warnings()
 
     def before_first_tensor(self) -> None:
         """Race now, while the memory that the weights will take is free."""
         if not self._has_raced:
             self._has_raced = True
-            needs = [(case, part.pinned_kernel) for method in self.methods for part, case in method.expected_cases()]
-            self.kernels.choose_together(needs)
+            expected = (one for method in self.methods for one in method.expected_cases())
+            self.kernels.choose_together([(one.case, one.pinned_kernel) for one in expected])
 
     def after_last_tensor(self) -> None:
         """Called as each layer finishes loading. The first call settles every layer's kernels, and logs them."""
@@ -111,21 +120,16 @@ class ModelBuild:
         # The tensors can show a shape that the plan did not, as act-order's padding does.
         self.kernels.choose_together([need for method in loaded for need in method.needs()])
         for method in loaded:
-            self.plans[method.plan.layer.name] = method.settle_kernels()
+            method.settle_kernels()
+            self.plans |= {plan.layer.name: plan for plan in method.plans}
         # A graph holds each layer's kernels and layout, and vLLM hashes the config just before it compiles.
-        chosen = [(m.plan.layer.name, need, self.kernels.choice(*need)) for m in loaded for need in m.needs()]
+        chosen = [(m.plans[0].layer.name, need, self.kernels.choice(*need)) for m in loaded for need in m.needs()]
         self.compile_key.add("kernels", chosen)
         if get_tensor_model_parallel_rank() == 0:
             self._log()
 
-    def _tied_layers(self) -> set[str]:
-        """Name the layers whose weight is an earlier layer's."""
-        untouched = [name for name, plan in self.plans.items() if plan.is_untouched_16_bit]
-        owners = {id(self._modules[name].weight): name for name in reversed(untouched) if name in self._modules}
-        return set(untouched) - set(owners.values())
-
     def _log(self) -> None:
-        logger.info("%s", summary_table(self.plans.values(), self._tied_layers(), self.resolver.recipe, self.machine))
+        logger.info("%s", summary_table(self.plans.values(), self.tied, self.resolver.recipe, self.machine))
         # A pipeline stage builds only its own layers, so it cannot tell that a rule matches none.
         unused = self.resolver.usage.unused() if get_pp_group().world_size == 1 else []
         for warning in (*self.warnings(), *unused):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from vllm_mixedq.engine.report import Explanation, LayerReport
 from vllm_mixedq.errors import MixedqError, did_you_mean, printable
 from vllm_mixedq.kernels.machine import local_device, machine_for
+from vllm_mixedq.recipes.experts import usual_expert_layer
 from vllm_mixedq.recipes.layers import usual_layer
 from vllm_mixedq.recipes.model_files import open_checkpoint
 from vllm_mixedq.recipes.parsing import RecipeSource, load_recipe
@@ -55,12 +56,12 @@ def _explain_named(resolver: Resolver, names: Sequence[str], tp: int) -> Explana
             raise MixedqError(
                 f"a layer's name has 1 to {MAX_NAME_LENGTH} characters, as model.layers.0.mlp.down_proj does."
             )
-        plan = resolver.resolve(usual_layer(name, tensors))
-        is_one_shard = any(shard.name == name for shard in plan.layer.shards)
+        plan = resolver.resolve(usual_expert_layer(name, tensors) or usual_layer(name, tensors))
+        is_one_shard = any(name in shard.names for shard in plan.layer.shards)
         for part in plan.parts():
-            if own := [shard for shard in part if shard.shard.name == name or not is_one_shard]:
+            if own := [shard for shard in part if name in shard.shard.names or not is_one_shard]:
                 reports.append(LayerReport.of(plan, part, name, None, described=own))
-        if tensors and reports[-1].shards[0] not in tensors:
+        if tensors and not tensors.tensors_of(reports[-1].shards[0]):
             hint = printable(did_you_mean(name, tensors.modules)) if len(warnings) < _MAX_SUGGESTIONS else ""
             warnings.append(f"the checkpoint has no tensors under '{printable(name)}'.{hint}")
     return Explanation(

@@ -44,7 +44,7 @@ def geometry_of(layer: Any, tp_size: int | None = None) -> Geometry:
         rows = Span(vocabulary, min(rank * length, vocabulary), min((rank + 1) * length, vocabulary))
         return Geometry((None,), (rows,), cols, length - len(rows))
     if isinstance(layer, RowParallelLinear):
-        cols = _share(layer, layer.input_size, rank, size)
+        cols = share(layer.prefix, layer.input_size, rank, size)
     if not isinstance(layer, ColumnParallelLinear):
         rank, size = 0, 1
     totals = list(getattr(layer, "output_sizes", [layer.output_size]))
@@ -61,14 +61,12 @@ def geometry_of(layer: Any, tp_size: int | None = None) -> Geometry:
         totals[1:3] = heads * layer.head_size, heads * layer.v_head_size
         parts[1:3] = [min(size, heads)] * 2
     spans = tuple(
-        _share(layer, total, rank * count // size, count) for total, count in zip(totals, parts, strict=False)
+        share(layer.prefix, total, rank * count // size, count) for total, count in zip(totals, parts, strict=False)
     )
     return Geometry(shard_ids, spans, cols, getattr(layer, "padding_size", 0))
 
 
-def _share(layer: Any, total: int, index: int, count: int) -> Span:
+def share(name: str, total: int, index: int, count: int) -> Span:
     if total % count:
-        raise MixedqError(
-            f"{layer.prefix} is {total} wide, which {count} ranks cannot share. Use a TP size that divides it."
-        )
+        raise MixedqError(f"{name} is {total} wide, which {count} ranks cannot share. Use a TP size that divides it.")
     return Span(total, index * total // count, (index + 1) * total // count)

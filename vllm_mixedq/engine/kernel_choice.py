@@ -17,8 +17,9 @@ from vllm_mixedq.errors import RecipeError
 from vllm_mixedq.kernels import ops
 from vllm_mixedq.kernels.matmul import Matmul
 from vllm_mixedq.kernels.race.candidates import Candidate, OwnKernel
-from vllm_mixedq.kernels.race.case import Case
+from vllm_mixedq.kernels.race.case import Case, Problem
 from vllm_mixedq.kernels.race.choice import Choice
+from vllm_mixedq.kernels.race.expert_case import ExpertsCase, ExpertWeights, GroupedCase
 from vllm_mixedq.kernels.race.selection import select
 from vllm_mixedq.numerics.weights import QuantizedWeight
 from vllm_mixedq.schemes.kernels import NATIVE_CPU, REFERENCE, STOCK_KERNELS, Machine, Need, own_kernels, why_not
@@ -29,7 +30,7 @@ logger = init_logger("vllm.mixedq")
 _MOST_RACE_SECONDS = 180
 _REFERENCE = Choice.only(OwnKernel(REFERENCE))
 
-Request = tuple[Case, str | None]
+Request = tuple[Problem, str | None]
 """A case, and the kernel that the recipe pins for it."""
 
 
@@ -50,32 +51,53 @@ class KernelChooser:
         self.machine = machine
         self.config: Any = None
         """The model's `VllmConfig`, which vLLM's kernels consult. `doctor` has no model."""
+        self.moe: Any = None
+        """The `FusedMoEConfig` of one of its layers of experts, for how they are spread over ranks."""
         # A fault in a CPU kernel is no likelier in a trial than later, and a child takes seconds to start.
         self.isolate = machine.device != CPU
         self._choices: dict[Request, Choice] = {}
         self._seconds = min(_MOST_RACE_SECONDS, envs.VLLM_ENGINE_READY_TIMEOUT_S / 4)
         self._turn_takers: set[str] = set()
 
-    def candidates(self, case: Case, pinned: str | None) -> list[Candidate]:
+    def candidates(self, case: Problem, pinned: str | None) -> list[Candidate]:
         """Return the candidates to try, stock vLLM's choice first. There are none if only the reference is left."""
-        machine, need = self.machine, Need(case.weight, case.input, case.cols)
-        names = [name for name in own_kernels(machine.device) if pinned in (None, name)]
-        own: list[Candidate] = [OwnKernel(name) for name in names if not why_not(name, need, machine)]
-        if own and own[0].kernel == NATIVE_CPU:
-            operands = case.operands(torch.empty(0, dtype=case.dtype), None, None)  # type: ignore[arg-type]
-            own += [OwnKernel(NATIVE_CPU, config) for config in ops.kernel_named(NATIVE_CPU).configs(operands)[:1]]
-        if not machine.device.sm or pinned not in (None, *STOCK_KERNELS):
-            return own
-        from vllm_mixedq.engine.stock.adapter import bare_config, stock_candidates
-
-        with set_current_vllm_config(self.config or bare_config(case.dtype)):
-            found, reasons = stock_candidates(case)
+        machine, own = self.machine, self._own_candidates(case, pinned)
+        has_rivals = isinstance(case, ExpertsCase) or (isinstance(case, Case) and not case.is_looked_up)
+        if not has_rivals or not machine.device.sm or pinned not in (None, *STOCK_KERNELS):
+            return [] if isinstance(case, ExpertsCase) else own
+        found, reasons = self._stock_candidates(case)
         stock = [one for one in found if pinned in (None, one.kernel) and one.kernel not in machine.missing]
         if pinned and not stock:
             raise RecipeError(
                 f"kernel '{pinned}' cannot run {case}: {'; '.join(reasons)}. Remove `kernel`, or pin another."
             )
+        if isinstance(case, ExpertsCase) and (not stock or self.moe.use_batched_activation_format):
+            return stock  # ours are raced a multiplication at a time, and do not take tokens batched by expert
         return [*own, *stock] if case.batch_invariant else [*stock, *own]
+
+    def _own_candidates(self, case: Any, pinned: str | None) -> list[Candidate]:
+        halves = (case.gate_up, case.down) if isinstance(case, ExpertsCase) else (case,)
+        cases = [(half.case, True) if isinstance(half, GroupedCase) else (half, False) for half in halves]
+        needs = [Need(one.weight, one.input, one.cols, is_grouped) for one, is_grouped in cases]
+        names = [name for name in own_kernels(self.machine.device) if pinned in (None, name)]
+        names = [name for name in names if not any(why_not(name, need, self.machine) for need in needs)]
+        own: list[Candidate] = [OwnKernel(name) for name in names]
+        if names[:1] == [NATIVE_CPU]:
+            one: Any = cases[0][0]
+            operands = one.operands(torch.empty(0, dtype=one.dtype), None, None)
+            own += [OwnKernel(NATIVE_CPU, config) for config in ops.kernel_named(NATIVE_CPU).configs(operands)[:1]]
+        return own
+
+    def _stock_candidates(self, case: Any) -> tuple[list[Any], list[str]]:
+        from vllm_mixedq.engine.stock.adapter import bare_config, stock_candidates
+
+        if isinstance(case, ExpertsCase):
+            from vllm_mixedq.engine.stock.experts import stock_expert_candidates
+
+            with set_current_vllm_config(self.config or bare_config(case.down.case.dtype)):
+                return stock_expert_candidates(case, self.moe)
+        with set_current_vllm_config(self.config or bare_config(case.dtype)):
+            return stock_candidates(case)
 
     def choose_together(self, requests: Iterable[Request]) -> None:
         """Every tensor-parallel rank calls this at the same point. The first races for all, so that they agree."""
@@ -97,7 +119,7 @@ class KernelChooser:
             raise outcome
         self._choices |= outcome or {}
 
-    def choice(self, case: Case, pinned: str | None) -> Choice:
+    def choice(self, case: Problem, pinned: str | None) -> Choice:
         if (case, pinned) not in self._choices:
             self._choices |= self._race([(case, pinned)])
         return self._choices[case, pinned]
@@ -147,6 +169,15 @@ class KernelChooser:
         matmul = Matmul(weight, case.input, tuple(turns), case.target, suffix, case.batch_invariant)
         matmul.install(layer, weight, input_scale)
         return matmul
+
+    def install_experts(
+        self, layer: nn.Module, owner: nn.Module, case: ExpertsCase, candidate: Any, weights: ExpertWeights
+    ) -> Any:
+        """Return one of vLLM's kernels for `layer`, with its tensors on `owner`."""
+        from vllm_mixedq.engine.stock.experts import install_stock_experts
+
+        with set_current_vllm_config(self.config):
+            return install_stock_experts(layer, owner, candidate, case, weights)
 
     def _turn_taker(
         self, layer: nn.Module, candidate: Any, case: Case, weight: QuantizedWeight, scale: Tensor | None

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from vllm_mixedq.engine.geometry import Geometry, Span
-from vllm_mixedq.errors import CheckpointError, UnsupportedError
+from vllm_mixedq.engine.offload import moved
+from vllm_mixedq.errors import CheckpointError
 from vllm_mixedq.numerics import sharding
 from vllm_mixedq.numerics.quantizer import quantize, require_finite
 from vllm_mixedq.numerics.stored import StoredModule, info_of
@@ -31,29 +32,29 @@ class LoadedShard(NamedTuple):
     input_scale: Tensor | None
 
 
+class Places(NamedTuple):
+    device: torch.device
+    """Where weights are converted, and will run."""
+    waiting: torch.device
+    """Where they wait for the end of loading."""
+
+
 def slots_of(plan: ShardPlan) -> tuple[Slot, ...]:
     return plan.storage.slots if plan.storage else _PLAIN_SLOTS
 
 
-def refuse_reload(*_: Any, **__: Any) -> None:
-    raise UnsupportedError("mixedq does not support reloading weights. Start a new engine on the new checkpoint.")
-
-
 class LayerLoader:
-    def __init__(self, plan: LayerPlan, geometry: Geometry, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, plan: LayerPlan, geometry: Geometry, dtype: torch.dtype, places: Places) -> None:
         self._plan = plan
         self._geometry = geometry
         self._dtype = dtype
-        self._device = device
+        self._device, self._waiting_place = places
         self._pending: dict[tuple[int, ...], dict[str, Tensor]] = defaultdict(dict)
         self._loaded: dict[int, LoadedShard] = {}
-        self._is_finished = False
 
     @torch.no_grad()
     def receive(self, leaf: str, tensor: Tensor, shard_id: Any = None) -> None:
         """Take the tensor called `leaf` of one shard, of several, or with no `shard_id`, of the whole layer."""
-        if self._is_finished:
-            refuse_reload()
         ids = self._geometry.shard_ids
         wanted = ids if shard_id is None else shard_id if isinstance(shard_id, tuple) else (shard_id,)
         numbers = tuple(ids.index(one) for one in wanted)
@@ -77,7 +78,7 @@ class LayerLoader:
             values.uniform_(-_DUMMY_RANGE, _DUMMY_RANGE, generator=generator)
             weight = values if plan.weight is None else quantize(values, plan.weight, "rtn", plan.hadamard_block)
             input_scale = values.new_ones(1, dtype=torch.float32) if plan.uses_stored_input_scale else None
-            self._loaded[number] = LoadedShard(plan, weight, input_scale)
+            self._loaded[number] = LoadedShard(plan, moved(weight, self._waiting_place), input_scale)
 
     @property
     def is_complete(self) -> bool:
@@ -90,7 +91,6 @@ class LayerLoader:
                 numbers = next((waiting for waiting in self._pending if number in waiting), (number,))
                 leaf = _missing(plan, self._pending[numbers])[0]
                 raise CheckpointError(f"the tensor {describe(self._module_name(numbers), leaf)} is missing. {DAMAGED}")
-        self._is_finished = True
         return [self._loaded.pop(number) for number in range(len(self._plan.shards))]
 
     def _module_name(self, numbers: tuple[int, ...]) -> str:
@@ -110,7 +110,7 @@ class LayerLoader:
             shard = whole[first:last] if isinstance(whole, Tensor) else sharding.take_rows(whole, first, last)
             input_scale = stored.input_scale() if stored and plan.uses_stored_input_scale else None
             weight = self._local_part(plan, shard, span, describe(name, "weight"))
-            self._loaded[number] = LoadedShard(plan, weight, input_scale)
+            self._loaded[number] = LoadedShard(plan, moved(weight, self._waiting_place), input_scale)
             first = last
 
     def _local_part(

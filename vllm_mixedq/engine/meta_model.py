@@ -49,7 +49,7 @@ def plan_model(model: str, resolver: Resolver, tp: int, trust_remote_code: bool)
 
 def explain_model(model: str, resolver: Resolver, tp: int, trust_remote_code: bool) -> Explanation:
     module, build = plan_model(model, resolver, tp, trust_remote_code)
-    layers, other_bytes = _weigh(module, tp)
+    layers, other_bytes = _weigh(module, build, tp)
     if build.machine.target == local_target():
         layers = _with_cached_races(layers, build)
     total = other_bytes + sum(layer.bytes or 0 for layer in layers)
@@ -115,8 +115,8 @@ def _with_cached_races(layers: list[LayerReport], build: ModelBuild) -> list[Lay
     """Put what this machine has measured in place of what was expected."""
     table, found = TimingTable(local_torch_device()), {}
     for method in build.methods:
-        for part, case in method.expected_cases():
-            found[method.plan.layer.name, method.plan.layer.names_on_disk(part.shard)[0]] = case, part.pinned_kernel
+        for plan, part, case, pinned in method.expected_cases():
+            found[plan.layer.name, plan.layer.names_on_disk(part.shard)[0]] = case, pinned
     known = {}
     for key in set(found.values()):
         choice = cached_choice(key[0], build.kernels.candidates(*key), table.rows(key[0]))
@@ -130,19 +130,19 @@ def _with_cached_races(layers: list[LayerReport], build: ModelBuild) -> list[Lay
     return updated
 
 
-def _weigh(model: torch.nn.Module, tp: int) -> tuple[list[LayerReport], int]:
+def _weigh(model: torch.nn.Module, build: ModelBuild, tp: int) -> tuple[list[LayerReport], int]:
     """Return the planned layers, and the bytes of every other parameter on one rank."""
     layers, other_bytes = [], 0
     seen: set[int] = set()
     for module in model.modules():
         own = {name: p for name, p in module.named_parameters(recurse=False) if id(p) not in seen}
         seen.update(map(id, own.values()))
-        plan = getattr(getattr(module, "quant_method", None), "plan", None)
-        if plan is not None:
-            is_tied = plan.is_untouched_16_bit and "weight" not in own
+        has_own_weight = any(name.endswith("weight") for name in own)
+        for plan in getattr(getattr(module, "quant_method", None), "plans", ()):
+            is_tied = plan.layer.name in build.tied or (plan.is_untouched_16_bit and not has_own_weight)
             for part in plan.parts():
                 layers.append(LayerReport.of(plan, part, plan.layer.name, 0 if is_tied else plan.bytes_of(part)))
-            own = {name: parameter for name, parameter in own.items() if name == "bias"}
+            own = {name: parameter for name, parameter in own.items() if name.endswith("bias")}
         other_bytes += sum(int(p.nbytes * _share(module, name, tp)) for name, p in own.items())
     return layers, other_bytes
 
@@ -150,7 +150,7 @@ def _weigh(model: torch.nn.Module, tp: int) -> tuple[list[LayerReport], int]:
 def _share(module: Any, parameter_name: str, tp: int) -> float:
     """Return the part of a 16-bit parameter that one rank holds."""
     if isinstance(module, RoutedExperts):
-        return 1 / tp
+        return 1 / tp if parameter_name.startswith("w13") or parameter_name == "w2_weight" else 1.0
     if not isinstance(module, LinearBase | VocabParallelEmbedding):
         return 1.0
     geometry = geometry_of(module, tp)

@@ -10,29 +10,44 @@ from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
 from vllm_mixedq.engine.build import ModelBuild
+from vllm_mixedq.engine.embedding import Mixedq16BitEmbeddingMethod, MixedqEmbeddingMethod
+from vllm_mixedq.engine.expert_geometry import refuse_unusual_layout
 from vllm_mixedq.engine.linear import MixedqLinearMethod
-from vllm_mixedq.engine.unquantized import Mixedq16BitEmbeddingMethod, Mixedq16BitLinearMethod
-from vllm_mixedq.errors import UnsupportedError, printable
+from vllm_mixedq.engine.moe import MixedqMoEMethod
+from vllm_mixedq.engine.unquantized import Mixedq16BitLinearMethod, Mixedq16BitMoEMethod
 
 
 def method_for(config: Any, build: ModelBuild, layer: Any, name: str) -> Any:
     """None leaves the layer to vLLM."""
-    if isinstance(layer, RoutedExperts):
-        build.require_16_bit_experts(name)
-        return None
-    if not isinstance(layer, LinearBase | VocabParallelEmbedding):
+    if not isinstance(layer, LinearBase | VocabParallelEmbedding | RoutedExperts):
         # With this method, stored cache scales reach attention. vLLM refuses it beside an e5m2 cache.
         has_fp8_cache = re.match("fp8(?!_e5m2)", str(getattr(layer, "kv_cache_dtype", "")))
         return BaseKVCacheMethod(config) if has_fp8_cache and build.resolver.checkpoint.is_quantized else None
-    is_linear = isinstance(layer, LinearBase)
     build.kernels.config = get_current_vllm_config()
-    if not name:
-        name = "unnamed" if is_linear else "lm_head" if isinstance(layer, ParallelLMHead) else "model.embed_tokens"
+    name = name or _name_for(build, layer)
+    if isinstance(layer, RoutedExperts):
+        return _experts_method(build, layer, name)
+    is_linear = isinstance(layer, LinearBase)
+    if not is_linear and build.is_draft and not build.resolver.checkpoint.is_quantized:
+        return None  # vLLM will put the target's in its place
     plan, geometry = build.plan(layer, name, config.packed_modules_mapping)
     if plan.is_untouched_16_bit:
         return (Mixedq16BitLinearMethod if is_linear else Mixedq16BitEmbeddingMethod)(build, plan, geometry)
-    if not is_linear and not isinstance(layer, ParallelLMHead):
-        fix = "Use a checkpoint that keeps it in 16 bits" if plan.shards[0].storage else "Remove the rule that names it"
-        raise UnsupportedError(f"mixedq does not quantize embeddings, and {printable(name)} is one. {fix}.")
-    build.methods.append(MixedqLinearMethod(build, plan, geometry))
-    return build.methods[-1]
+    return (MixedqLinearMethod if is_linear else MixedqEmbeddingMethod)(build, plan, geometry)
+
+
+def _experts_method(build: ModelBuild, layer: Any, name: str) -> Any:
+    plans, geometry = build.plan_experts(layer, name)
+    if all(plan.is_untouched_16_bit for plan in plans):
+        return Mixedq16BitMoEMethod(build, plans, layer.moe_config)
+    refuse_unusual_layout(layer)
+    build.kernels.moe = layer.moe_config
+    return MixedqMoEMethod(build, plans, geometry, layer.moe_config)
+
+
+def _name_for(build: ModelBuild, layer: Any) -> str:
+    if isinstance(layer, VocabParallelEmbedding):
+        return "lm_head" if isinstance(layer, ParallelLMHead) else "model.embed_tokens"
+    name = f"unnamed.{sum(known.startswith('unnamed.') for known in build.plans)}"
+    build.notes.append(f"the model gives a {type(layer).__name__} no name, so only a rule for '{name}' can reach it.")
+    return name

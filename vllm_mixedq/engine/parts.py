@@ -1,6 +1,7 @@
 """A layer runs as one multiplication, or as several if its shards cannot be joined. These are its parts."""
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,10 +11,12 @@ from vllm import envs
 from vllm_mixedq.engine.geometry import Geometry
 from vllm_mixedq.engine.kernel_choice import KernelChooser
 from vllm_mixedq.engine.loading import LoadedShard
+from vllm_mixedq.engine.offload import moved
 from vllm_mixedq.kernels.race.case import Case
 from vllm_mixedq.numerics import sharding
 from vllm_mixedq.numerics.weights import QuantizedWeight
 from vllm_mixedq.recipes.plans import LayerPlan, ShardPlan
+from vllm_mixedq.recipes.roles import EMBEDDING
 from vllm_mixedq.schemes.schema import WHOLE
 from vllm_mixedq.schemes.targets import Target
 
@@ -25,6 +28,13 @@ class Assembled(NamedTuple):
     weight: QuantizedWeight | Tensor
     input_scale: Tensor | None = None
     case: Case | None = None
+
+    @property
+    def rows(self) -> int:
+        return self.weight.shape[-2] if isinstance(self.weight, Tensor) else self.weight.rows
+
+    def on(self, device: torch.device) -> "Assembled":
+        return self._replace(weight=moved(self.weight, device))
 
 
 class Part(NamedTuple):
@@ -64,8 +74,12 @@ def expected_cases(
         cols = len(geometry.cols) + geometry.cols.start % width
         total = sum(map(len, rows))
         num_globals = scheme.global_scale * (1 if first.is_as_stored else total // math.gcd(*map(len, rows)))
-        cases.append((first, _case(first, dtype, target, total, cols, (height, width), num_globals)))
+        cases.append((first, _marked(plan, _case(first, dtype, target, total, cols, (height, width), num_globals))))
     return cases
+
+
+def _marked(plan: LayerPlan, case: Case) -> Case:
+    return replace(case, is_looked_up=plan.layer.kind == EMBEDDING)
 
 
 def _case(
@@ -76,14 +90,15 @@ def _case(
     return Case(plan.weight, plan.input, target, dtype, rows, cols, block, *options)
 
 
-def assemble(shards: list[LoadedShard], dtype: torch.dtype, target: Target) -> list[Assembled]:
+def assemble(plan: LayerPlan, shards: list[LoadedShard], dtype: torch.dtype, target: Target) -> list[Assembled]:
     runs = [[shards[0]]]
     for shard in shards[1:]:
         if _can_join(runs[-1][-1], shard):
             runs[-1].append(shard)
         else:
             runs.append([shard])
-    return [_joined(run, dtype, target) for run in runs]
+    parts = [_joined(run, dtype, target) for run in runs]
+    return [part._replace(case=part.case and _marked(plan, part.case)) for part in parts]
 
 
 def _can_join(first: LoadedShard, second: LoadedShard) -> bool:
@@ -109,7 +124,7 @@ def install(
     layer: nn.Module, part: Assembled, kernels: KernelChooser, before: list[Part], is_whole_layer: bool
 ) -> Part:
     """Put the part's tensors on the layer, as its kernel wants them."""
-    suffix, first = (f"_part{len(before)}", before[-1].last) if before else ("", 0)
+    suffix, first = f"_part{len(before)}", before[-1].last if before else 0
     if isinstance(part.weight, Tensor):
         return Part(_PlainMatmul(layer, part.weight, suffix), first, first + len(part.weight))
     assert part.case is not None

@@ -25,7 +25,7 @@ def tuner_for(model: str, recipe: RecipeSource, tp: int, trust_remote_code: bool
 
     resolver = Resolver(loaded, checkpoint, machine_for(local_target(), loaded.target, in_engine=True))
     _, build = plan_model(model, resolver, tp, trust_remote_code)
-    requests = dict.fromkeys((case, part.pinned_kernel) for m in build.methods for part, case in m.expected_cases())
+    requests = dict.fromkeys((one.case, one.pinned_kernel) for m in build.methods for one in m.expected_cases())
     listed = {case: build.kernels.candidates(case, pinned) for case, pinned in requests}
     racing = {case: candidates for case, candidates in listed.items() if candidates}
     return Tuner(racing, local_torch_device(), build.kernels.isolate)

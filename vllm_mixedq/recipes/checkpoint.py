@@ -40,7 +40,7 @@ class Checkpoint:
         """Return how the module `names[0]` is stored, or None for 16 bits. `shape` is its `(N, K)` if known."""
         module = names[0]
         claim = self.reader.claim(names) if self.reader else UNQUANTIZED
-        tensors = self.tensors.modules.get(module)
+        tensors = self.tensors.tensors_of(module)
         if tensors is None:
             is_tied_head = bool(self.tensors) and roles.is_head(*names)
             if is_tied_head or (not claim.is_named and self._is_probably_skipped(names, fused_names)):

@@ -46,6 +46,21 @@ class TensorIndex:
     def __contains__(self, module: object) -> bool:
         return module in self.modules
 
+    def tensors_of(self, module: str) -> dict[str, TensorInfo] | None:
+        """Stacked experts have no module: their tensors are `experts.down_proj`, `experts.down_proj_scale`..."""
+        if module in self.modules:
+            return self.modules[module]
+        parent, _, projection = module.rpartition(".")
+        siblings = self.modules.get(parent, {})
+        endings = {leaf: leaf[len(projection) :] for leaf in siblings if f"{leaf}_".startswith(f"{projection}_")}
+        return {_leaf_of_stack(ending): siblings[leaf] for leaf, ending in endings.items()} or None
+
+
+def _leaf_of_stack(ending: str) -> str:
+    if ending.startswith(("_weight", "_input", "_bias")):
+        return ending[1:]
+    return {"_blocks": "weight", "_scales": "weight_scale"}.get(ending, f"weight{ending}")
+
 
 def read_headers(files: Iterable[Path], weight_map: Mapping[str, str] | None = None) -> TensorIndex:
     """Index the files, and check that each holds what `weight_map`, the index file's table, says."""

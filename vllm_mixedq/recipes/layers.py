@@ -21,6 +21,9 @@ class Shard:
     local_rows: int | None = None
     filled_from: str | None = None
     """The shard whose tensors stand in for this one's, which the checkpoint lacks."""
+    stored_in: str | None = None
+    """The module that holds its tensors, if that is not its own: a stack of experts, or a tied head's embedding."""
+    expert: int | None = None
 
     @property
     def name(self) -> str:
@@ -40,8 +43,16 @@ class Layer:
     local_cols: int | None = None
     kind: str | None = None
     """What protects it from catch-all rules, where its class says so and its name may not."""
+    is_stacked: bool = False
+    """Its experts share 3-D tensors."""
+
+    @property
+    def is_experts(self) -> bool:
+        return self.shards[0].expert is not None
 
     def names_on_disk(self, shard: Shard) -> tuple[str, ...]:
+        if shard.stored_in:
+            return (shard.stored_in,)
         return self.fused_names if self.is_fused_on_disk else shard.names
 
 

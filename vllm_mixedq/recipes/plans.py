@@ -1,6 +1,7 @@
 """What the resolver decides for a layer."""
 
 import itertools
+from collections import Counter
 from dataclasses import dataclass
 
 from vllm_mixedq.recipes.layers import Layer, Shard
@@ -30,6 +31,11 @@ class ShardPlan:
         return self.storage.weight if self.storage else None
 
     @property
+    def likeness(self) -> object:
+        """Equal for shards that are stored and served alike."""
+        return self.stored, self.weight, self.input, self.pinned_kernel
+
+    @property
     def is_as_stored(self) -> bool:
         return self.weight == self.stored
 
@@ -52,12 +58,18 @@ class LayerPlan:
 
     def parts(self) -> list[tuple[ShardPlan, ...]]:
         """Return the runs of shards that are stored and served alike: one, unless the layer is split."""
-        alike = itertools.groupby(self.shards, lambda s: (s.stored, s.weight, s.input, s.pinned_kernel))
-        return [tuple(run) for _, run in alike]
+        if not self.layer.is_experts:
+            return [tuple(run) for _, run in itertools.groupby(self.shards, lambda shard: shard.likeness)]
+        # Experts need not be neighbours to run together.
+        alike: dict[object, list[ShardPlan]] = {}
+        for shard in self.shards:
+            alike.setdefault(shard.likeness, []).append(shard)
+        return list(map(tuple, alike.values()))
 
     def bytes_of(self, shards: tuple[ShardPlan, ...]) -> int | None:
         """Return what these shards take on one rank."""
         cols = self.layer.local_cols
         if cols is None:
             return None
-        return sum(size_in_bytes(plan.weight, plan.shard.local_rows or 0, cols) for plan in shards)
+        held = Counter((plan.weight, plan.shard.local_rows) for plan in shards)
+        return sum(count * size_in_bytes(weight, rows, cols) for (weight, rows), count in held.items() if rows)

@@ -1,6 +1,7 @@
 """The one place that decides what a layer runs as. The engine and `explain` both ask it."""
 
 import functools
+from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from vllm_mixedq.errors import RecipeError, printable
 from vllm_mixedq.recipes.checkpoint import Checkpoint
 from vllm_mixedq.recipes.layers import Layer, Shard
 from vllm_mixedq.recipes.plans import LayerPlan, ShardPlan
-from vllm_mixedq.recipes.recipe import Recipe, Rule, Settings
+from vllm_mixedq.recipes.recipe import InputChoice, Recipe, Rule, Settings
 from vllm_mixedq.recipes.roles import EMBEDDING, HEAD, protection_of
 from vllm_mixedq.recipes.rule_usage import RuleUsage
 from vllm_mixedq.recipes.storage import Storage
@@ -18,6 +19,7 @@ from vllm_mixedq.schemes.names import name_of
 from vllm_mixedq.schemes.schema import InputScheme, Rounding, WeightScheme
 
 _AS_STORED = Settings(weight="stored")
+_NO_INPUT = InputChoice((None,), is_written_chain=False)
 
 
 class _Schemes(NamedTuple):
@@ -46,8 +48,8 @@ class Resolver:
         hits = [self.recipe.matcher.find(shard.names) for shard in layer.shards]
         fused_hits = self.recipe.matcher.find(layer.fused_names).difference(*hits)
         plans = [
-            self._plan(layer, shard, sorted(own_hits | fused_hits))
-            for shard, own_hits in zip(layer.shards, hits, strict=True)
+            self._plan(layer, shard, storage, sorted(own_hits | fused_hits))
+            for shard, storage, own_hits in zip(layer.shards, self._storages(layer), hits, strict=True)
         ]
         if len(plans) > 1 and len({(plan.weight, plan.input, plan.pinned_kernel) for plan in plans}) > 1:
             plans = self._reconcile(layer, plans)
@@ -63,14 +65,22 @@ class Resolver:
             for (stored, asked), name in self._widened.items()
         ]
 
-    def _storage(self, layer: Layer, shard: Shard) -> Storage | None:
-        if layer.kind in (EMBEDDING, HEAD) and self.checkpoint.tensors and shard.name not in self.checkpoint.tensors:
-            return None  # it is tied to another
-        shard = next((other for other in layer.shards if other.name == shard.filled_from), shard)
-        names = layer.names_on_disk(shard)
-        rows = sum(other.rows or 0 for other in layer.shards if layer.names_on_disk(other) == names)
-        shape = (rows, layer.cols) if layer.cols else None
-        return self.checkpoint.storage_of(names, layer.fused_names, shape)
+    def _storages(self, layer: Layer) -> list[Storage | None]:
+        tensors = self.checkpoint.tensors
+        if layer.kind in (EMBEDDING, HEAD) and tensors and layer.names_on_disk(layer.shards[0])[0] not in tensors:
+            return [None]  # it is tied to another
+        rows: Counter[tuple[str, ...]] = Counter()
+        for shard in layer.shards:
+            rows[layer.names_on_disk(shard)] += shard.rows or 0
+
+        @functools.cache
+        def storage_of(names: tuple[str, ...]) -> Storage | None:
+            # A stack's shape is checked at load, once vLLM has cut it into experts and turned it the right way.
+            shape = (rows[names], layer.cols) if layer.cols and not layer.is_stacked else None
+            return self.checkpoint.storage_of(names, layer.fused_names, shape)
+
+        by_name = {shard.name: shard for shard in reversed(layer.shards)}
+        return [storage_of(layer.names_on_disk(by_name.get(s.filled_from or "", s))) for s in layer.shards]
 
     def _winning_rule(
         self, layer: Layer, shard: Shard, hits: list[int]
@@ -104,12 +114,15 @@ class Resolver:
             reasons.append(f"'{rules[number].text}' matches too, but {loss}")
         return rule, settings, tuple(reasons)
 
-    def _plan(self, layer: Layer, shard: Shard, hits: list[int]) -> ShardPlan:
-        storage = self._storage(layer, shard)
+    def _plan(self, layer: Layer, shard: Shard, storage: Storage | None, hits: list[int]) -> ShardPlan:
         rule, settings, reasons = self._winning_rule(layer, shard, hits)
+        is_looked_up = layer.kind == EMBEDDING
+        if is_looked_up:
+            settings = replace(settings, input=_NO_INPUT)
+        has_wide_scales = bool(storage and storage.weight.wide_scales)
         try:
             schemes = self._schemes(
-                storage, bool(storage and storage.weight.wide_scales), settings, layer.cols, layer.local_cols
+                storage, has_wide_scales, settings, layer.cols, layer.local_cols, layer.is_experts, is_looked_up
             )
             if self.recipe.strict and schemes.fallbacks:
                 raise RecipeError(
@@ -128,6 +141,8 @@ class Resolver:
         settings: Settings,
         cols: int | None,
         local_cols: int | None,
+        is_grouped: bool,
+        is_looked_up: bool,
     ) -> _Schemes:
         """`has_wide_scales` is only for the cache, since schemes that differ in it are equal."""
         stored = storage.weight if storage else None
@@ -137,7 +152,8 @@ class Resolver:
         as_stored = storage if weight == stored else None
         chain = self._input_chain(storage, as_stored is not None, weight, settings)
         input, input_steps = fallback.choose_input(weight, chain, self.machine.target)
-        kernel, kernel_steps = choose_kernel(Need(weight, input, local_cols), self.machine, settings.kernel)
+        need = Need(weight, input, local_cols, is_grouped, is_looked_up)
+        kernel, kernel_steps = choose_kernel(need, self.machine, settings.kernel)
         block = as_stored.hadamard_block if as_stored else schema.hadamard_block(weight, input, cols or 32)
         if local_cols and local_cols % block:
             raise RecipeError(
@@ -178,7 +194,7 @@ class Resolver:
             if input is not None and input.static and not is_stored:
                 raise RecipeError(
                     f"{name_of(input)} needs calibrated input scales, and the checkpoint has none for this "
-                    "weight. Use `input: auto`, or a checkpoint that stores them."
+                    "weight. Use `input: auto`, or calibrate them with `mixedq quantize`."
                 )
         if settings.input is not None and settings.input.is_written_chain:
             return chain
@@ -192,7 +208,7 @@ class Resolver:
             shards = "; ".join(
                 f"{printable(plan.shard.name)} gets {name_of(plan.weight)} with input {name_of(plan.input)} "
                 f"on kernel {plan.kernel}, from {_origin(plan)}"
-                for plan in plans
+                for plan in (_one_of_each(layer, plans))
             )
             raise RecipeError(
                 f"{self.recipe.source}: vLLM fuses {printable(layer.name)}, but {shards}. "
@@ -202,6 +218,10 @@ class Resolver:
             return plans
         best = max(plans, key=lambda plan: (schema.precision(plan.weight), schema.precision(plan.input)))
         return [_promoted(plan, best) for plan in plans]
+
+
+def _one_of_each(layer: Layer, plans: list[ShardPlan]) -> list[ShardPlan]:
+    return [part[0] for part in LayerPlan(layer, tuple(plans)).parts()] if layer.is_experts else plans
 
 
 def _origin(plan: ShardPlan) -> str:
@@ -217,6 +237,7 @@ def _promoted(plan: ShardPlan, best: ShardPlan) -> ShardPlan:
         if asked != given:
             old, new = (value if isinstance(value, str) else name_of(value) for value in (asked, given))
             leader = printable(best.shard.name.rpartition(".")[2])
+            leader += "" if best.shard.expert is None else f" of expert {best.shard.expert}"
             note = f"{old}: promoted to {new}, to match {leader} in the same fused layer"
             steps = (note, *best.fallbacks)
             return replace(best, shard=plan.shard, rule=plan.rule, reasons=plan.reasons, fallbacks=steps)

@@ -38,6 +38,10 @@ class Need(NamedTuple):
     weight: WeightScheme
     input: InputScheme | None
     cols: int | None = None
+    is_grouped: bool = False
+    """It is a stack of experts."""
+    is_looked_up: bool = False
+    """It is an embedding, whose rows are read."""
 
 
 def _why_not_triton(need: Need, machine: Machine) -> str | None:
@@ -52,6 +56,8 @@ def _why_not_cuda(need: Need, machine: Machine) -> str | None:
     weight = need.weight
     if machine.device.sm < OLDEST_SM:
         return _NEEDS_A_GPU
+    if need.is_grouped:
+        return "it does not run experts"
     if weight.element != E4M3 or weight.scale is not Scale.FP32 or weight.block[1] not in (128, WHOLE):
         return "it reads only fp8_e4m3 weights, with fp32 scales for 128 columns or for whole rows"
     if need.input not in (None, schema.FP8_TOKEN, schema.FP8_G128, schema.FP8_STATIC):
@@ -75,6 +81,8 @@ def _why_not_native_cpu(need: Need, machine: Machine) -> str | None:
 def _why_not_stock(need: Need, machine: Machine) -> str | None:
     if machine.device.sm < OLDEST_SM:
         return _NEEDS_A_GPU
+    if need.is_looked_up:
+        return "an embedding's rows cannot be read from its layout"
     return None if machine.has_stock_kernels else "it is vLLM's, and runs only inside the engine"
 
 

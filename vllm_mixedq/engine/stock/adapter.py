@@ -17,8 +17,8 @@ from vllm.platforms import current_platform
 
 from vllm_mixedq.engine.stock.layouts import family_of
 from vllm_mixedq.kernels.base import Kernel, Operands
-from vllm_mixedq.kernels.race.candidates import PLAIN_LAYOUT, Candidate, Prepared, scratch_copy
-from vllm_mixedq.kernels.race.case import Case
+from vllm_mixedq.kernels.race.candidates import Candidate
+from vllm_mixedq.kernels.race.case import PLAIN_LAYOUT, Case, Prepared, scratch_copy
 from vllm_mixedq.numerics.weights import QuantizedWeight, lay_out_input
 
 # By a word of the class's name. The first that fits wins.
@@ -178,7 +178,7 @@ class StockMatmul:
         self._hadamard_block, self._left_pad, self._cols = weight.hadamard_block, weight.left_pad, weight.input_cols
         self._ready = StockWeight(candidate, case, weight, input_scale)
         owner.add_module(f"stock{self._suffix}", self._ready.layer)
-        # LoRA and MLA look for a tensor called `weight`, to learn the device.
+        # The empty tensor tells the device.
         for name, tensor in (("weight", weight.codes.new_empty(0)), ("column_order", weight.column_order)):
             owner.register_parameter(name + self._suffix, None if tensor is None else nn.Parameter(tensor, False))
         takes_input_as_it_is = (self._hadamard_block, self._left_pad) == (1, 0) and weight.column_order is None

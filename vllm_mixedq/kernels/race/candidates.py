@@ -1,28 +1,12 @@
 """A kernel as the race sees it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
-
-import torch
-from torch import Tensor
+from typing import Any
 
 from vllm_mixedq.kernels.base import Config
 from vllm_mixedq.kernels.ops import kernel_named
-from vllm_mixedq.kernels.race.case import Case
-from vllm_mixedq.numerics.stacks import map_tensors
-from vllm_mixedq.numerics.weights import QuantizedWeight
-
-PLAIN_LAYOUT = "plain"
-"""Codes and scales as `numerics` leaves them."""
-
-
-class Prepared(NamedTuple):
-    multiply: Callable[[Tensor, Tensor | None], Tensor]
-    """Takes the input and the bias."""
-    layout: str
-    """Candidates with the same layout can take turns on one copy of a weight."""
+from vllm_mixedq.kernels.race.case import Prepared
 
 
 @dataclass(frozen=True)
@@ -42,19 +26,11 @@ class Candidate(ABC):
         return False
 
     @abstractmethod
-    def prepare(self, case: Case, weight: QuantizedWeight) -> Prepared:
-        """`weight` is a scratch copy, which the candidate may rewrite."""
+    def prepare(self, case: Any, weight: Any) -> Prepared:
+        """Take a `Problem` and a scratch copy of its sample weight, which the candidate may rewrite."""
 
 
 @dataclass(frozen=True)
 class OwnKernel(Candidate):
-    def prepare(self, case: Case, weight: QuantizedWeight) -> Prepared:
-        kernel = kernel_named(self.kernel)
-        prepared = kernel.prepare(weight)
-        operands = case.operands(torch.empty(0, device=weight.codes.device), prepared, None, self.config)
-        layout = PLAIN_LAYOUT if prepared is weight else self.kernel
-        return Prepared(lambda x, bias: kernel.multiply(operands._replace(x=x, bias=bias)), layout)
-
-
-def scratch_copy(weight: QuantizedWeight) -> QuantizedWeight:
-    return map_tensors(weight, Tensor.clone)
+    def prepare(self, case: Any, weight: Any) -> Prepared:
+        return case.prepared(kernel_named(self.kernel), self.kernel, weight, self.config)

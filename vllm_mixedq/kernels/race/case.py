@@ -1,12 +1,16 @@
 """A problem that kernels are tried on, and made-up operands for it."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from vllm_mixedq.kernels.base import Config, Operands
+from vllm_mixedq.kernels.base import Config, Kernel, Operands
 from vllm_mixedq.numerics import codes, packing
+from vllm_mixedq.numerics.stacks import map_tensors
 from vllm_mixedq.numerics.weights import QuantizedWeight, in_groups, pack_zeros, slabs
 from vllm_mixedq.schemes.names import name_of
 from vllm_mixedq.schemes.schema import WHOLE, InputScheme, WeightScheme, ceil_div
@@ -19,9 +23,62 @@ _MAX_OUTPUTS = 1 << 28
 _STORED_INPUT_SCALE = 2.0**-7
 
 
-@dataclass(frozen=True)
-class Case:
+PLAIN_LAYOUT = "plain"
+"""Codes and scales as `numerics` leaves them."""
+
+
+class Prepared(NamedTuple):
+    multiply: Callable[[Tensor, Tensor | None], Tensor]
+    """Takes the input and the bias."""
+    layout: str
+    """Candidates with the same layout can take turns on one copy of a weight."""
+
+
+def scratch_copy(weight: QuantizedWeight) -> QuantizedWeight:
+    return map_tensors(weight, Tensor.clone)
+
+
+class Problem(ABC):
     """All that a kernel's choice can depend on, but the batch size. Layers that agree in this share one race."""
+
+    batch_invariant: bool
+    tolerance = 1.0
+    """How many times the usual error a sound kernel can show."""
+
+    @abstractmethod
+    def signature(self) -> dict[str, Any]:
+        """Return its part of a timing's signature."""
+
+    @abstractmethod
+    def batch_sizes(self, device: torch.device) -> tuple[int, ...]: ...
+
+    @abstractmethod
+    def sample_weight(self, device: torch.device) -> Any: ...
+
+    @abstractmethod
+    def sample_input(self, num_tokens: int, device: torch.device) -> Tensor: ...
+
+    @abstractmethod
+    def sample_bias(self, device: torch.device) -> Tensor | None: ...
+
+    @abstractmethod
+    def prepared(self, kernel: Kernel, name: str, weight: Any, config: Config | None) -> Prepared:
+        """Make a sample weight ready for one of our kernels."""
+
+    def configs(self, kernel: Kernel, weight: Any, num_tokens: int) -> list[Config]:
+        """Return the launch configurations worth timing, given a sample weight."""
+        return []
+
+    def copy_of(self, weight: Any) -> Any:
+        return scratch_copy(weight)
+
+    def bytes_of(self, weight: Any) -> int:
+        return weight.codes.nbytes
+
+
+@dataclass(frozen=True)
+class Case(Problem):
+    """A dense multiplication."""
 
     weight: WeightScheme
     input: InputScheme | None
@@ -33,13 +90,36 @@ class Case:
     has_input_scale: bool = False
     num_global_scales: int = 0
     batch_invariant: bool = False
+    is_looked_up: bool = False
 
     def __str__(self) -> str:
         return f"{name_of(self.weight)} {self.rows}x{self.cols} with input {name_of(self.input)}"
 
-    def batch_sizes(self, device: torch.device) -> tuple[int, ...]:
+    def signature(self) -> dict[str, Any]:
+        return {
+            "weight": name_of(self.weight).removesuffix("_hadamard"),
+            "input": name_of(self.input),
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "shape": [self.rows, self.cols],
+            "block": list(self.block),
+            "stored_input_scale": self.has_input_scale,
+            "global_scales": self.num_global_scales,
+            "batch_invariant": self.batch_invariant,
+        }
+
+    def batch_sizes(self, device: torch.device, rows_a_token: int = 1) -> tuple[int, ...]:
         sizes = _CPU_BATCH_SIZES if device.type == "cpu" else _GPU_BATCH_SIZES
-        return tuple(size for size in sizes if size == 1 or size * self.rows <= _MAX_OUTPUTS)
+        return tuple(size for size in sizes if size == 1 or size * rows_a_token * self.rows <= _MAX_OUTPUTS)
+
+    def prepared(self, kernel: Kernel, name: str, weight: QuantizedWeight, config: Config | None) -> Prepared:
+        ready = kernel.prepare(weight)
+        operands = self.operands(torch.empty(0, device=weight.codes.device), ready, None, config)
+        layout = PLAIN_LAYOUT if ready is weight else name
+        return Prepared(lambda x, bias: kernel.multiply(operands._replace(x=x, bias=bias)), layout)
+
+    def configs(self, kernel: Kernel, weight: QuantizedWeight, num_tokens: int) -> list[Config]:
+        x = self.sample_input(num_tokens, weight.codes.device)
+        return kernel.configs(self.operands(x, kernel.prepare(weight), None))
 
     def operands(
         self, x: Tensor, weight: QuantizedWeight, bias: Tensor | None, config: Config | None = None

@@ -9,7 +9,7 @@ import torch
 from vllm_mixedq.errors import printable
 from vllm_mixedq.kernels.race import runner
 from vllm_mixedq.kernels.race.candidates import Candidate, OwnKernel
-from vllm_mixedq.kernels.race.case import Case
+from vllm_mixedq.kernels.race.case import Problem
 from vllm_mixedq.kernels.race.choice import Choice, Entry, choose
 from vllm_mixedq.kernels.race.table import Row, TimingTable
 from vllm_mixedq.kernels.race.trial import Job
@@ -19,13 +19,13 @@ _FAILURES = {"wrong": "is wrong", "raised": "raised an error", "crashed": "crash
 
 @dataclass
 class Selection:
-    choices: dict[Case, Choice] = field(default_factory=dict)
+    choices: dict[Problem, Choice] = field(default_factory=dict)
     """A case for which no candidate passed has none."""
     warnings: list[str] = field(default_factory=list)
 
 
 def select(
-    candidates: Mapping[Case, Sequence[Candidate]], device: torch.device, seconds: float, isolate: bool
+    candidates: Mapping[Problem, Sequence[Candidate]], device: torch.device, seconds: float, isolate: bool
 ) -> Selection:
     """Each case's candidates come in order of preference. The race stops after `seconds`; the checks do not."""
     table = TimingTable(device)
@@ -64,7 +64,7 @@ def passed(listed: Sequence[Candidate], rows: Mapping[str, Row]) -> list[Entry]:
     return entries + [(OwnKernel(row.kernel, row.config), row.trial) for row in tuned if row.trial.verdict == "passed"]
 
 
-def cached_choice(case: Case, listed: Sequence[Candidate], rows: Mapping[str, Row]) -> Choice | None:
+def cached_choice(case: Problem, listed: Sequence[Candidate], rows: Mapping[str, Row]) -> Choice | None:
     entries = passed(listed, rows)
     if not entries:
         return None
@@ -73,7 +73,7 @@ def cached_choice(case: Case, listed: Sequence[Candidate], rows: Mapping[str, Ro
 
 
 def _checked_choice(
-    case: Case, listed: Sequence[Candidate], rows: dict[str, Row], device: torch.device
+    case: Problem, listed: Sequence[Candidate], rows: dict[str, Row], device: torch.device
 ) -> Choice | None:
     """If the race did not reach the default, check candidates here until one passes."""
     for candidate in listed:
@@ -86,9 +86,9 @@ def _checked_choice(
     return cached_choice(case, listed, rows)
 
 
-def _dropped(candidates: Mapping[Case, Sequence[Candidate]], rows: Mapping[Case, Mapping[str, Row]]) -> list[str]:
+def _dropped(candidates: Mapping[Problem, Sequence[Candidate]], rows: Mapping[Problem, Mapping[str, Row]]) -> list[str]:
     """Return one warning for each kernel that failed, however many cases it failed on."""
-    failures: dict[str, list[tuple[Case, Row]]] = {}
+    failures: dict[str, list[tuple[Problem, Row]]] = {}
     for case, listed in candidates.items():
         for row in filter(None, (rows[case].get(candidate.name) for candidate in listed)):
             if row.trial.verdict in _FAILURES:

@@ -20,10 +20,9 @@ import torch
 from vllm_mixedq import __version__
 from vllm_mixedq.kernels.base import Config
 from vllm_mixedq.kernels.race.candidates import Candidate
-from vllm_mixedq.kernels.race.case import Case
+from vllm_mixedq.kernels.race.case import Problem
 from vllm_mixedq.kernels.race.timing import Timing, method_for
 from vllm_mixedq.kernels.race.trial import Trial, Verdict
-from vllm_mixedq.schemes.names import name_of
 
 FORMAT_VERSION = 1
 
@@ -102,7 +101,7 @@ class TimingTable:
         self.folder = (folder or default_folder()) / _digest(self._machine)
         self.can_write = True
 
-    def rows(self, case: Case) -> dict[str, Row]:
+    def rows(self, case: Problem) -> dict[str, Row]:
         """Return the case's rows by candidate name. One that is damaged or stale is as good as absent."""
         signature = self._signature(case)
         return {
@@ -111,7 +110,7 @@ class TimingTable:
             if row.signature == signature
         }
 
-    def add(self, case: Case, candidate: Candidate, trial: Trial) -> Row:
+    def add(self, case: Problem, candidate: Candidate, trial: Trial) -> Row:
         signature = self._signature(case)
         record = {
             "version": FORMAT_VERSION,
@@ -138,7 +137,7 @@ class TimingTable:
                 )
         return Row(candidate.name, candidate.kernel, candidate.config, trial, signature)
 
-    def best_time(self, case: Case, num_tokens: int) -> Measured | Estimate | None:
+    def best_time(self, case: Problem, num_tokens: int) -> Measured | Estimate | None:
         """Return the fastest candidate's time, or else an estimate from the nearest shape with the same schemes."""
 
         def timed(rows: Iterator[Row]) -> list[Row]:
@@ -150,31 +149,24 @@ class TimingTable:
         if exact := timed(iter(self.rows(case).values())):
             return Measured(min(map(taken, exact)))
         wanted = self._signature(case)
-        same = ("device", "versions", "method", "weight", "input")
+        same = ("device", "versions", "method", "weight", "input", "experts", "activation")
         rows = timed(
-            row for row in _read_rows(self.folder, "*/*.json") if all(row.signature.get(k) == wanted[k] for k in same)
+            row
+            for row in _read_rows(self.folder, "*/*.json")
+            if all(row.signature.get(k) == wanted.get(k) for k in same)
         )
         if not rows:
             return None
 
         def growth(row: Row) -> float:
-            return case.rows * case.cols / math.prod(row.signature["shape"])
+            return math.prod(wanted["shape"]) / math.prod(row.signature["shape"])
 
         nearest = min(rows, key=lambda row: (abs(math.log(growth(row))), taken(row)))
         rows_cols = "x".join(map(str, nearest.signature["shape"]))
         return Estimate(taken(nearest) * growth(nearest), f"{rows_cols} in {nearest.signature['dtype']}")
 
-    def _signature(self, case: Case) -> dict[str, Any]:
-        return self._machine | {
-            "weight": name_of(case.weight).removesuffix("_hadamard"),
-            "input": name_of(case.input),
-            "dtype": str(case.dtype).removeprefix("torch."),
-            "shape": [case.rows, case.cols],
-            "block": list(case.block),
-            "stored_input_scale": case.has_input_scale,
-            "global_scales": case.num_global_scales,
-            "batch_invariant": case.batch_invariant,
-        }
+    def _signature(self, case: Problem) -> dict[str, Any]:
+        return self._machine | case.signature()
 
 
 def _digest(value: Any) -> str:

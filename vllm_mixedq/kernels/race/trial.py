@@ -8,11 +8,9 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_mixedq.kernels.ops import kernel_named
-from vllm_mixedq.kernels.race.candidates import Candidate, scratch_copy
-from vllm_mixedq.kernels.race.case import Case
+from vllm_mixedq.kernels.race.candidates import Candidate, OwnKernel
+from vllm_mixedq.kernels.race.case import Problem
 from vllm_mixedq.kernels.race.timing import Stopwatch, Timing, num_copies
-from vllm_mixedq.numerics.weights import QuantizedWeight
 from vllm_mixedq.schemes.kernels import REFERENCE
 
 Verdict = Literal["passed", "wrong", "raised", "crashed", "hung", "untried"]
@@ -23,7 +21,7 @@ _PEAK_TOLERANCE = 0.06
 
 
 class Job(NamedTuple):
-    case: Case
+    case: Problem
     candidate: Candidate
     batch_sizes: tuple[int, ...]
     is_timed: bool = True
@@ -39,7 +37,7 @@ class Trial:
     timings: dict[int, Timing] = field(default_factory=dict)
 
 
-def why_wrong(actual: Tensor, expected: Tensor) -> str | None:
+def why_wrong(actual: Tensor, expected: Tensor, tolerance: float = 1.0) -> str | None:
     """Bound the largest error too, since an average can hide one bad tile."""
     if actual.shape != expected.shape or actual.dtype != expected.dtype:
         return f"it gave {actual.dtype} {list(actual.shape)} for {expected.dtype} {list(expected.shape)}"
@@ -47,7 +45,7 @@ def why_wrong(actual: Tensor, expected: Tensor) -> str | None:
     gap, size = (actual.float() - expected).abs_(), expected.norm() / expected.numel() ** 0.5
     rms = float(gap.norm() / expected.norm())
     peak = float(gap.sub_(expected.abs(), alpha=_RMS_TOLERANCE).max() / size)
-    if rms <= _RMS_TOLERANCE and peak <= _PEAK_TOLERANCE:
+    if rms <= _RMS_TOLERANCE * tolerance and peak <= _PEAK_TOLERANCE * tolerance:
         return None
     return f"its error is {rms:.1%} on average and {peak:.1%} at worst"
 
@@ -57,7 +55,7 @@ class Bench:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._case: Case | None = None
+        self._case: Problem | None = None
         self._answers: dict[int, tuple[Tensor, Tensor]] = {}
 
     @functools.cached_property
@@ -82,15 +80,16 @@ class Bench:
         if case != self._case:
             self._weight, self._bias = case.sample_weight(self.device), case.sample_bias(self.device)
             self._case, self._answers = case, {}
-        count = num_copies(self._weight.codes.nbytes, self.device) if job.is_timed else 1
-        copies = [job.candidate.prepare(case, scratch_copy(self._weight)) for _ in range(count)]
+        count = num_copies(case.bytes_of(self._weight), self.device) if job.is_timed else 1
+        copies = [job.candidate.prepare(case, case.copy_of(self._weight)) for _ in range(count)]
         timings = {}
         for size in job.batch_sizes:
             # A batch that ends inside a tile is the likelier to go wrong.
             for num_tokens in {size, size - 1} - {0}:
                 still_alive()
                 x, expected = self._answer(case, self._weight, num_tokens)
-                if problem := why_wrong(copies[0].multiply(x.clone(), self._bias.clone()), expected):
+                bias = None if self._bias is None else self._bias.clone()
+                if problem := why_wrong(copies[0].multiply(x.clone(), bias), expected, case.tolerance):
                     return Trial("wrong", f"at {num_tokens} tokens {problem}")
             if job.is_timed:
                 calls = [functools.partial(copy.multiply, self._answers[size][0], None) for copy in copies]
@@ -99,8 +98,8 @@ class Bench:
                 timings[size] = self._stopwatch.time(calls)
         return Trial("passed", layout=copies[0].layout, timings=timings)
 
-    def _answer(self, case: Case, weight: QuantizedWeight, num_tokens: int) -> tuple[Tensor, Tensor]:
+    def _answer(self, case: Problem, weight: object, num_tokens: int) -> tuple[Tensor, Tensor]:
         if num_tokens not in self._answers:
             x = case.sample_input(num_tokens, self.device)
-            self._answers[num_tokens] = x, kernel_named(REFERENCE).multiply(case.operands(x, weight, self._bias))
+            self._answers[num_tokens] = x, OwnKernel(REFERENCE).prepare(case, weight).multiply(x, self._bias)
         return self._answers[num_tokens]

@@ -8,7 +8,7 @@ import torch
 from vllm_mixedq.kernels.ops import kernel_named
 from vllm_mixedq.kernels.race import runner
 from vllm_mixedq.kernels.race.candidates import Candidate, OwnKernel
-from vllm_mixedq.kernels.race.case import Case
+from vllm_mixedq.kernels.race.case import Problem
 from vllm_mixedq.kernels.race.choice import choose
 from vllm_mixedq.kernels.race.selection import passed
 from vllm_mixedq.kernels.race.table import Measured, TimingTable
@@ -18,7 +18,7 @@ from vllm_mixedq.kernels.race.trial import Job, Trial
 class Outcome(NamedTuple):
     """What runs one batch size of a case, beside what ran it before any configuration was searched."""
 
-    case: Case
+    case: Problem
     num_tokens: int
     winner: Candidate
     time: Measured
@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
 
 
 class Tuner:
-    def __init__(self, candidates: Mapping[Case, Sequence[Candidate]], device: torch.device, isolate: bool) -> None:
+    def __init__(self, candidates: Mapping[Problem, Sequence[Candidate]], device: torch.device, isolate: bool) -> None:
         self._run = runner.run_isolated if isolate else runner.run_here
         self._candidates = candidates
         self._device = device
@@ -50,7 +50,7 @@ class Tuner:
                 time = Measured(trials[winner].timings[size].microseconds)
                 yield Outcome(case, size, winner, time, default, Measured(timing.microseconds))
 
-    def _jobs_left(self, case: Case) -> list[Job]:
+    def _jobs_left(self, case: Problem) -> list[Job]:
         rows, listed, sizes = self.table.rows(case), self._candidates[case], case.batch_sizes(self._device)
         offered = self._configurations(case, listed, sizes)
         new = [
@@ -63,16 +63,14 @@ class Tuner:
         return [Job(case, candidate, sizes) for candidate in stale] + new
 
     def _configurations(
-        self, case: Case, listed: Sequence[Candidate], sizes: tuple[int, ...]
+        self, case: Problem, listed: Sequence[Candidate], sizes: tuple[int, ...]
     ) -> dict[Candidate, list[int]]:
         """Return each configuration with the batch sizes that its kernel offers it for."""
         offered: dict[Candidate, list[int]] = {}
         weight = case.sample_weight(self._device)
         for name in dict.fromkeys(candidate.kernel for candidate in listed if isinstance(candidate, OwnKernel)):
-            kernel = kernel_named(name)
-            prepared = kernel.prepare(weight)
             for size in sizes:
-                for config in kernel.configs(case.operands(case.sample_input(size, self._device), prepared, None)):
+                for config in case.configs(kernel_named(name), weight, size):
                     if (candidate := OwnKernel(name, config)) not in listed:
                         offered.setdefault(candidate, []).append(size)
         return offered

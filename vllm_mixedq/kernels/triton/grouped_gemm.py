@@ -4,8 +4,6 @@ A tile is up to `block_m` pairs of one expert. The host never learns how many ea
 as many programs as any routing could need, and those with no tile return at once.
 """
 
-# mypy: allow-untyped-defs
-
 import triton
 import triton.language as tl
 

@@ -4,8 +4,6 @@
 the work is cut up.
 """
 
-# mypy: allow-untyped-defs
-
 import triton
 import triton.language as tl
 
