@@ -13,22 +13,26 @@ import shlex
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
-CPU_FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-fno-exceptions"]
+CPU_FLAGS = ["-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-fno-exceptions"]
+# The quantizer must round as torch does, so nothing is fused unless the source says so.
+CPU_FLAGS += ["-ftree-vectorize", "-ffp-contract=off"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl"]
-CPU_SOURCES = {"csrc/cpu/dispatch.cpp": [], "csrc/cpu/form_portable.cpp": []}
-if platform.machine().lower() in ("x86_64", "amd64"):
-    CPU_SOURCES |= {
-        "csrc/cpu/form_avx2.cpp": AVX2,
-        "csrc/cpu/form_avx512.cpp": AVX512,
-        "csrc/cpu/form_avx512_bf16.cpp": [*AVX512, "-mavx512bf16", "-mavx512vbmi"],
-    }
+PORTABLE_SOURCES = {f"csrc/cpu/{name}.cpp": [] for name in ("form_portable", "layout", "dispatch")}
+X86_SOURCES = {
+    "csrc/cpu/form_avx2.cpp": AVX2,
+    "csrc/cpu/form_avx512.cpp": AVX512,
+    "csrc/cpu/form_avx512_vnni.cpp": [*AVX512, "-mavx512vnni"],
+    "csrc/cpu/form_avx512_bf16.cpp": [*AVX512, "-mavx512bf16", "-mavx512vbmi"],
+}
+CPU_SOURCES = (X86_SOURCES if platform.machine().lower() in ("x86_64", "amd64") else {}) | PORTABLE_SOURCES
 
 # The static runtime's symbols stay private, so that they never meet torch's copy of it.
 CUDA_FLAGS = ["-std=c++17", "-O3", "-shared", "-cudart=static", "-Xcompiler=-fPIC,-fvisibility=hidden"]
@@ -69,8 +73,12 @@ def build_cpu(library: Path, scratch: Path) -> None:
     fix = "install a C++17 compiler, or point CXX at one, and reinstall vllm_mixedq"
     compiler = [*shlex.split(os.environ.get("CXX") or "c++"), *shlex.split(os.environ.get("CXXFLAGS", ""))]
     objects = [str(scratch / f"{Path(source).stem}.o") for source in CPU_SOURCES]
-    for (source, flags), target in zip(CPU_SOURCES.items(), objects, strict=True):
-        run([*compiler, *CPU_FLAGS, *flags, "-c", source, "-o", target], fix)
+    commands = [
+        [*compiler, *CPU_FLAGS, *flags, "-c", source, "-o", target]
+        for (source, flags), target in zip(CPU_SOURCES.items(), objects, strict=True)
+    ]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda command: run(command, fix), commands))
     run([*compiler, "-shared", *objects, "-o", str(library)], fix)
 
 

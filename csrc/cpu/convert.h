@@ -1,7 +1,4 @@
 // Conversions between float32 and the narrow types.
-//
-// Everything in this header and in gemm.h has internal linkage: each form compiles its own copy, and the
-// linker must never hand one form another's instructions.
 #pragma once
 
 #include <cstring>
@@ -16,17 +13,31 @@ namespace mixedq {
 namespace {
 
 template <class To, class From>
-inline To bits_as(From from) {
+MIXEDQ_INLINE To bits_as(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
   std::memcpy(&to, &from, sizeof to);
   return to;
 }
 
-constexpr float e4m3_value(int code) {
-  const int exponent = (code >> 3) & 15, mantissa = code & 7;
-  const int units = exponent ? (8 + mantissa) << (exponent - 1) : mantissa;
-  return (code & 0x80 ? -units : units) / 512.0f;
+template <class T>
+MIXEDQ_INLINE T load(const void* address) {
+  T value;
+  std::memcpy(&value, address, sizeof value);
+  return value;
+}
+
+template <class T>
+MIXEDQ_INLINE void store(void* address, T value) {
+  std::memcpy(address, &value, sizeof value);
+}
+
+// The value of a finite code of a narrow floating-point type.
+constexpr float float_value(int code, int bits, int exponent_bits) {
+  const int mantissa_bits = bits - 1 - exponent_bits, bias = (1 << (exponent_bits - 1)) - 1;
+  const int exponent = (code >> mantissa_bits) & ((1 << exponent_bits) - 1), one = 1 << mantissa_bits;
+  const int64_t units = exponent ? int64_t{one + code % one} << (exponent - 1) : code % one;
+  return float(code >> (bits - 1) ? -units : units) / float(one << (bias - 1));
 }
 
 inline float from_bfloat16(uint16_t bits) { return bits_as<float>(uint32_t{bits} << 16); }
@@ -49,6 +60,14 @@ inline uint16_t to_float16(float value) {
   // Adding 0.5 makes the hardware round a subnormal to a multiple of 2^-24.
   if (magnitude < (113u << 23)) return sign | (bits_as<uint32_t>(bits_as<float>(magnitude) + 0.5f) & 0x7FF);
   return sign | ((magnitude - (112u << 23) + 0xFFF + ((magnitude >> 13) & 1)) >> 13);
+}
+
+inline float scale_at(const uint8_t* scales, int64_t index, Dtype dtype) {
+  if (dtype == kFloat32) return load<float>(scales + 4 * index);
+  if (dtype == kUe8m0) return bits_as<float>(uint32_t{scales[index]} << 23);
+  if (dtype == kE4m3) return float_value(scales[index], 8, 4);
+  const uint16_t bits = load<uint16_t>(scales + 2 * index);
+  return dtype == kBfloat16 ? from_bfloat16(bits) : from_float16(bits);
 }
 
 inline void widen(const void* base, int64_t offset, Dtype dtype, int64_t count, float* to) {

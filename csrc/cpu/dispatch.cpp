@@ -1,4 +1,4 @@
-// The library's entry points. This file has no instruction-set flags, so it runs anywhere.
+// The entry points that choose a form. This file has no instruction-set flags, so it runs anywhere.
 #include "problem.h"
 
 #ifdef __x86_64__
@@ -7,9 +7,6 @@
 
 namespace mixedq {
 namespace {
-
-// Each form needs all that the one before it does.
-enum Form : int32_t { kPortable = 0, kAvx2 = 1, kAvx512 = 2, kAvx512Bf16 = 3 };
 
 Form detect_best_form() {
 #ifdef __x86_64__
@@ -22,29 +19,37 @@ Form detect_best_form() {
       !__builtin_cpu_supports("avx512vl")) {
     return kAvx2;
   }
-  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi") ? kAvx512Bf16 : kAvx512;
+  if (!__builtin_cpu_supports("avx512vnni")) return kAvx512;
+  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi") ? kAvx512Bf16 : kAvx512Vnni;
 #else
   return kPortable;
 #endif
 }
 
-}  // namespace
+#ifdef __x86_64__
+Multiply* const kMultiply[] = {multiply_portable, multiply_avx2, multiply_avx512, multiply_avx512_vnni,
+                               multiply_avx512_bf16};
+Quantize* const kQuantize[] = {quantize_portable, quantize_avx2};
+#else
+Multiply* const kMultiply[] = {multiply_portable};
+Quantize* const kQuantize[] = {quantize_portable};
+#endif
 
-#define MIXEDQ_EXPORT extern "C" __attribute__((visibility("default")))
+}  // namespace
 
 MIXEDQ_EXPORT int32_t mixedq_best_form() {
   static const Form best = detect_best_form();
   return best;
 }
 
-MIXEDQ_EXPORT int32_t mixedq_multiply(const Problem* problem, int32_t form, ParallelFor parallel_for) {
-  if (form > mixedq_best_form()) return kFormUnavailable;
-#ifdef __x86_64__
-  if (form == kAvx512Bf16) return multiply_avx512_bf16(*problem, parallel_for);
-  if (form == kAvx512) return multiply_avx512(*problem, parallel_for);
-  if (form == kAvx2) return multiply_avx2(*problem, parallel_for);
-#endif
-  return multiply_portable(*problem, parallel_for);
+MIXEDQ_EXPORT Status mixedq_multiply(const Runtime* runtime, const Weight* weight, const Problem* problem) {
+  if (runtime->form < 0 || runtime->form > mixedq_best_form()) return kFormUnavailable;
+  return kMultiply[runtime->form](*runtime, *weight, *problem);
+}
+
+MIXEDQ_EXPORT Status mixedq_quantize(const Runtime* runtime, const Weight* weight, const Source* source) {
+  if (runtime->form < 0 || runtime->form > mixedq_best_form()) return kFormUnavailable;
+  return kQuantize[smaller(runtime->form, kAvx2)](*runtime, *weight, *source);
 }
 
 }  // namespace mixedq

@@ -1,76 +1,78 @@
-// AVX-512 with BF16 and VBMI, for bf16 inputs: Zen 4, Sapphire Rapids and later.
-#include <immintrin.h>
+// Sapphire Rapids, Zen 4 and later: BF16 and VBMI, for FP6 and FP8 weights with bf16 inputs.
+#include "isa_avx512.h"
 
 #include "gemm.h"
 
 namespace mixedq {
 namespace {
 
-// The two bytes of each e4m3 magnitude as a bf16. Shifts alone would turn subnormal codes into subnormal
-// bf16 values, which the dot-product instruction reads as zero.
+struct Bf16Arithmetic {
+  using Operand = uint16_t;
+  using Vector = Floats;
+  static constexpr bool kIsInteger = false;
+  static constexpr int kTileRows = kFloatTileRows, kRunCols = kSegmentCols;
+
+  static MIXEDQ_INLINE Floats dot(Floats sum, Floats weights, const uint16_t* x) {
+    return _mm512_dpbf16_ps(sum, (__m512bh)weights, (__m512bh)broadcast(load<int32_t>(x)));
+  }
+
+  static void pack(const InputRow& row, const Segment& segment, int, uint16_t* to, Note*) {
+    const int64_t count = segment.end - segment.begin;
+    const uint16_t* from = static_cast<const uint16_t*>(row.problem.x) + row.offset + segment.begin;
+    if (count != segment.width) std::memset(to, 0, segment.width * sizeof *to);
+    std::memcpy(to + segment.begin - segment.first, from, count * sizeof *to);
+  }
+};
+
+// The two bytes of each code's value as a bf16; an 8-bit code's sign is left out. Shifts alone would turn subnormal
+// codes into subnormal bf16 values, which the dot-product instruction reads as zero.
 struct ByteTables {
   alignas(64) uint8_t low[128], high[128];
-  constexpr ByteTables() : low(), high() {
-    for (int code = 1; code < 128; ++code) {
-      int exponent = 127;
-      float value = e4m3_value(code);
-      for (; value >= 2; value /= 2) ++exponent;
-      for (; value < 1; value *= 2) --exponent;
-      const int bits = exponent << 7 | int((value - 1) * 128);
-      low[code] = bits & 0xFF;
-      high[code] = bits >> 8;
+  constexpr ByteTables(int bits, int exponent_bits) : low(), high() {
+    for (int code = 0; code < smaller(128, 1 << bits); ++code) {
+      float value = float_value(code, bits, exponent_bits);
+      if (value == 0) continue;
+      int sign_and_exponent = 127;
+      if (value < 0) value = -value, sign_and_exponent += 256;
+      for (; value >= 2; value /= 2) ++sign_and_exponent;
+      for (; value < 1; value *= 2) --sign_and_exponent;
+      const int word = sign_and_exponent << 7 | int((value - 1) * 128);
+      low[code] = word & 0xFF;
+      high[code] = word >> 8;
     }
   }
 };
-constexpr ByteTables kTables;
 
-struct Avx512Bf16 {
-  using Vector = __m512;
-  using Operand = uint16_t;
-  static constexpr int kLanes = 16, kTileRows = 8;
-  static constexpr float kDecodeGain = 1;
+template <int kBits_, int kExponentBits>
+struct Bf16Decoder {
+  using Arithmetic = Bf16Arithmetic;
+  static constexpr int kBits = kBits_, kZero = 0;
+  static constexpr float kGain = 1;
+  static constexpr ByteTables kTables{kBits, kExponentBits};
 
-  // Bytes interleave within 128-bit lanes, so `low` has rows 0-3, 8-11, 16-19 and 24-27, and `high` the rest.
-  struct Weights {
-    __m512i low, high;
-  };
-
-  static Vector fma(Vector a, Vector b, Vector c) { return _mm512_fmadd_ps(a, b, c); }
-
-  static __m512i look_up(const uint8_t* table, __m512i codes) {
-    return _mm512_permutex2var_epi8(_mm512_load_si512(table), codes, _mm512_load_si512(table + 64));
+  static MIXEDQ_INLINE __m512i bytes_from(const uint8_t* table, __m512i codes) {
+    return _mm512_permutex2var_epi8(load<__m512i>(table), codes, load<__m512i>(table + 64));
   }
 
-  static Weights decode(const uint8_t* address) {
-    constexpr int kFirstOrSecondAndThird = 0xF8;
-    const __m512i codes = _mm512_loadu_si512(address), signs = _mm512_set1_epi8(int8_t(0x80));
-    const __m512i low = look_up(kTables.low, codes);
-    const __m512i high = _mm512_ternarylogic_epi32(look_up(kTables.high, codes), codes, signs, kFirstOrSecondAndThird);
-    return {_mm512_unpacklo_epi8(low, high), _mm512_unpackhi_epi8(low, high)};
-  }
-
-  static void accumulate(Vector& low, Vector& high, const Weights& weights, const uint16_t* x) {
-    int32_t bits;
-    std::memcpy(&bits, x, sizeof bits);
-    const __m512bh pair = (__m512bh)_mm512_set1_epi32(bits);
-    low = _mm512_dpbf16_ps(low, (__m512bh)weights.low, pair);
-    high = _mm512_dpbf16_ps(high, (__m512bh)weights.high, pair);
-  }
-
-  static void put_in_order(Vector& low, Vector& high) {
-    const __m512i first_half = _mm512_setr_epi32(0, 1, 2, 3, 16, 17, 18, 19, 4, 5, 6, 7, 20, 21, 22, 23);
-    const __m512i second_half = _mm512_add_epi32(first_half, _mm512_set1_epi32(8));
-    const Vector first = _mm512_permutex2var_ps(low, first_half, high);
-    high = _mm512_permutex2var_ps(low, second_half, high);
-    low = first;
+  template <class Use>
+  static MIXEDQ_INLINE void decode(const uint8_t* unit, int step, Use use) {
+    MIXEDQ_EACH(pair, 2) {
+      // Bytes interleave within 128-bit lanes, so each lane is given four rows from each half of the panel.
+      const __m512i order = {0, 4, 1, 5, 2, 6, 3, 7};
+      const __m512i codes = _mm512_permutexvar_epi64(order, __m512i(Field<kBits>{step}.bytes(unit + pair * kVectorBytes)));
+      const __m512i low = bytes_from(kTables.low, codes);
+      const __m512i high = bytes_from(kTables.high, codes) | __m512i(Words(codes) & 0x8080);
+      use(2 * pair, 0, Floats(_mm512_unpacklo_epi8(low, high)));
+      use(2 * pair, 1, Floats(_mm512_unpackhi_epi8(low, high)));
+    }
   }
 };
 
 }  // namespace
 
-Status multiply_avx512_bf16(const Problem& problem, ParallelFor parallel_for) {
-  if (problem.x_dtype != kBfloat16) return multiply_avx512(problem, parallel_for);
-  return Gemm<Avx512Bf16>::run(problem, parallel_for);
+Status multiply_avx512_bf16(const Runtime& runtime, const Weight& weight, const Problem& problem) {
+  if (holds_integers(weight) || problem.x_dtype != kBfloat16) return multiply_avx512_vnni(runtime, weight, problem);
+  return multiply_floats<Bf16Decoder>(runtime, weight, problem);
 }
 
 }  // namespace mixedq

@@ -1,36 +1,18 @@
-// Any CPU. The compiler maps these 16-byte vectors to SSE2 or NEON.
+// Any CPU.
+#include "isa_portable.h"
+
 #include "gemm.h"
+#include "quantizer.h"
 
 namespace mixedq {
-namespace {
 
-struct ValueTable {
-  float values[256];
-  constexpr ValueTable() : values() {
-    for (int code = 0; code < 256; ++code) values[code] = e4m3_value(code);
-  }
-};
-constexpr ValueTable kTable;
+Status multiply_portable(const Runtime& runtime, const Weight& weight, const Problem& problem) {
+  if (holds_integers(weight)) return multiply_integers(runtime, weight, problem);
+  return multiply_floats<FloatDecoder>(runtime, weight, problem);
+}
 
-struct Portable {
-  typedef float Vector __attribute__((vector_size(16)));
-  static constexpr int kLanes = 4, kTileRows = 4;
-  static constexpr float kDecodeGain = 1;
-
-  static Vector broadcast(float value) { return Vector{value, value, value, value}; }
-  static Vector fma(Vector a, Vector b, Vector c) { return a * b + c; }
-
-  static void decode_pairs(const uint8_t* codes, Vector& first_col, Vector& second_col) {
-    const float* values = kTable.values;
-    first_col = Vector{values[codes[0]], values[codes[2]], values[codes[4]], values[codes[6]]};
-    second_col = Vector{values[codes[1]], values[codes[3]], values[codes[5]], values[codes[7]]};
-  }
-};
-
-}  // namespace
-
-Status multiply_portable(const Problem& problem, ParallelFor parallel_for) {
-  return Gemm<Float32Simd<Portable>>::run(problem, parallel_for);
+Status quantize_portable(const Runtime& runtime, const Weight& weight, const Source& source) {
+  return Quantizer(weight, source).run(runtime);
 }
 
 }  // namespace mixedq

@@ -1,41 +1,100 @@
-// The library's C interface. vllm_mixedq/kernels/cpu.py mirrors these types.
+// The library's C interface. vllm_mixedq/kernels/cpu_library.py mirrors these types.
+//
+// A weight is stored as panels of 32 rows, so that a kernel reads one sequential stream and its vector lanes are
+// output features. A panel is a run of steps. A step is four columns, or 128 codes, in this order:
+//
+//   integers and FP4   [32 rows][4 columns]           as integer dot products take them
+//   FP6 and FP8        [2 pairs][32 rows][2 columns]  as conversions from 16 bits give them
+//
+// A unit is the fewest steps, four or eight, whose codes fill whole lines of 128 bytes. Byte `i` of each of its
+// lines, taken in turn, makes a little-endian bit stream that holds code `i` of each step.
+//
+// Where each row has its own scales, they are stored [panel][group][32 rows], and so are the packed zero points.
+// Those of taller blocks stay as numerics has them.
 #pragma once
 
 #include <cstdint>
 
+#define MIXEDQ_EXPORT extern "C" __attribute__((visibility("default")))
+#define MIXEDQ_INLINE inline __attribute__((always_inline))
+
 namespace mixedq {
 
-enum Dtype : int64_t { kFloat32 = 0, kBfloat16 = 1, kFloat16 = 2 };
-
-// A weight is stored as panels of 32 rows. Within a panel, 64 consecutive bytes hold two columns,
-// as [row][column], so a kernel reads one sequential stream and its vector lanes are output features.
-constexpr int64_t kPanelRows = 32;
-constexpr int64_t kPairBytes = 2 * kPanelRows;
-
-// out[m, n] = bias[n] + sum over k of x[m, k] * e4m3(codes[n, k]) * scales[n / block_rows, k / block_cols]
-struct Problem {
-  const void* x;  // [m, k], with rows x_stride elements apart
-  const uint8_t* codes;
-  const void* scales;  // float32, or ue8m0 bytes
-  const void* bias;    // [n] in out_dtype, or null
-  void* out;           // [m, n]
-  int64_t m, n, k, x_stride;
-  int64_t block_rows, block_cols;
-  Dtype x_dtype, out_dtype;
-  int64_t scales_are_ue8m0;
-};
+enum Dtype : int64_t { kFloat32, kBfloat16, kFloat16, kUe8m0, kE4m3 };
+enum Status : int32_t { kOk, kOutOfMemory, kPoolFailed, kFormUnavailable, kOutOfRange, kNotFinite };
+// Each form needs all that the one before it does.
+enum Form : int64_t { kPortable, kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16 };
 
 // torch_parallel_for, from torch's stable C ABI. The caller passes its address, so that this
 // library builds with no torch installed and loads under any release.
 using Task = void (*)(int64_t begin, int64_t end, void* context);
 using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain, Task task, void* context);
 
-enum Status : int32_t { kOk = 0, kOutOfMemory = 1, kPoolFailed = 2, kFormUnavailable = 3 };
+struct Runtime {
+  ParallelFor parallel_for;
+  int64_t num_threads;
+  Form form;
+};
+
+// weight[n, k] = (value(code) - zero) * scale * global scale. Each expert has its own of all four.
+struct Weight {
+  uint8_t* codes;
+  uint8_t* scales;
+  uint8_t* zeros;        // or null
+  float* global_scales;  // each for an equal run of rows, or null
+  int64_t num_global_scales;
+  int64_t rows, cols, block_rows, block_cols;
+  int64_t bits, exponent_bits;
+  Dtype scale_dtype;
+};
+
+// out[p] = (x[p / pairs_per_token] @ weight[e].T + bias[e]) * pair_scales[p], for e = expert_ids[p] >= 0.
+struct Problem {
+  const void* x;
+  const void* bias;  // in out_dtype, or null
+  void* out;
+  const int32_t* expert_ids;  // null for a dense layer
+  const float* pair_scales;   // or null
+  int64_t num_pairs, pairs_per_token, num_experts;
+  int64_t x_stride, out_stride;
+  Dtype x_dtype, out_dtype;
+  int64_t rounds_to_int8;  // the input scheme is int8_token
+};
+
+// A weight before it is quantized.
+struct Source {
+  const void* values;
+  int64_t stride;
+  Dtype dtype;
+  double top;  // what a block's largest magnitude is scaled to
+};
 
 // One for each instruction set, each in a file compiled with that set's flags.
-Status multiply_portable(const Problem& problem, ParallelFor parallel_for);
-Status multiply_avx2(const Problem& problem, ParallelFor parallel_for);
-Status multiply_avx512(const Problem& problem, ParallelFor parallel_for);
-Status multiply_avx512_bf16(const Problem& problem, ParallelFor parallel_for);
+using Multiply = Status(const Runtime& runtime, const Weight& weight, const Problem& problem);
+Multiply multiply_portable, multiply_avx2, multiply_avx512, multiply_avx512_vnni, multiply_avx512_bf16;
+using Quantize = Status(const Runtime& runtime, const Weight& weight, const Source& source);
+Quantize quantize_portable, quantize_avx2;
 
+// Whatever has code in a header has internal linkage: each form compiles its own copy, and the linker must never
+// hand one form another's instructions. For the same reason no form uses the standard library's containers.
+namespace {
+
+constexpr int64_t kPanelRows = 32;
+constexpr int64_t kStepCols = 4;
+constexpr int64_t kLineBytes = kPanelRows * kStepCols;
+
+constexpr int64_t ceil_div(int64_t dividend, int64_t divisor) { return (dividend + divisor - 1) / divisor; }
+constexpr int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(value, multiple) * multiple; }
+constexpr int64_t smaller(int64_t first, int64_t second) { return first < second ? first : second; }
+constexpr int64_t larger(int64_t first, int64_t second) { return first < second ? second : first; }
+
+constexpr int64_t size_of(Dtype dtype) { return dtype == kFloat32 ? 4 : dtype <= kFloat16 ? 2 : 1; }
+constexpr int64_t unit_cols(int64_t bits) { return bits % 2 ? 32 : 16; }
+// The length of a row as numerics packs it.
+constexpr int64_t packed_bytes(int64_t count, int64_t bits) { return bits == 8 ? count : ceil_div(count, 8) * bits; }
+constexpr int64_t panel_bytes(const Weight& w) { return round_up(w.cols, unit_cols(w.bits)) * w.bits * kPanelRows / 8; }
+// Twice an FP4 value is a whole number.
+constexpr bool holds_integers(const Weight& w) { return w.exponent_bits == 0 || w.bits == 4; }
+
+}  // namespace
 }  // namespace mixedq

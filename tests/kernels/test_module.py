@@ -68,7 +68,7 @@ def test_zero_rows_and_blocks_give_exact_zeros(kernel):
     assert not out[0].any() and not out[:, :128].any() and out[1:, 128:].abs().min() > 0
 
 
-@pytest.mark.parametrize("kernel", ["triton", "reference"])
+@pytest.mark.parametrize("kernel", KERNELS)
 def test_nvfp4_does_not_overflow_in_float16(kernel):
     linear = torch.nn.Linear(4096, 2, bias=False).requires_grad_(False)
     linear.weight.fill_(6e-3)
@@ -137,7 +137,7 @@ def test_it_behaves_as_a_module(linear):
         ({"weight": "fp8_blok"}, "Did you mean 'fp8_block'"),
         ({"weight": "none"}, "needs a quantized weight"),
         ({"input": "fp8_static"}, "needs calibrated input scales"),
-        ({"weight": "int4_g32", "kernel": "cpu"}, "reads only fp8_e4m3"),
+        ({"weight": "int4_g32", "kernel": "cuda"}, "needs an NVIDIA GPU"),
     ],
 )
 def test_bad_arguments(linear, arguments, message):

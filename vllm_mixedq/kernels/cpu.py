@@ -1,102 +1,95 @@
-"""The native CPU kernel for FP8 weights, in `csrc/cpu`."""
+"""The native CPU kernels, in `csrc/cpu`. They read every weight scheme."""
 
 import ctypes
-import struct
-from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from vllm_mixedq.errors import UnsupportedError
+from vllm_mixedq.kernels import cpu_layout
 from vllm_mixedq.kernels.base import Config, GroupedOperands, Kernel, Operands
-from vllm_mixedq.kernels.machine import open_library
+from vllm_mixedq.kernels.cpu_library import DTYPES, OUT_OF_RANGE, PROBLEM, Library, address, describe, failure
+from vllm_mixedq.kernels.cpu_library import FORMS as FORMS
 from vllm_mixedq.numerics.inputs import rounded_input
-from vllm_mixedq.numerics.stacks import expert_of
 from vllm_mixedq.numerics.weights import QuantizedWeight, decoded_rows
-from vllm_mixedq.schemes.elements import Scale
+from vllm_mixedq.schemes.elements import E2M1
+from vllm_mixedq.schemes.schema import INT8_TOKEN, InputScheme, WeightScheme
 
-# These mirror csrc/cpu/problem.h and dispatch.cpp.
-FORMS = ("portable", "avx2", "avx512", "avx512_bf16")
-_PANEL_ROWS = 32
-_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_PROBLEM = struct.Struct("5P9q")
-_OUT_OF_MEMORY = 1
+
+def holds_integers(scheme: WeightScheme) -> bool:
+    """Twice an FP4 value is a whole number."""
+    return scheme.element.is_integer or scheme.element == E2M1
+
+
+def takes_as_it_is(weight: WeightScheme, input: InputScheme | None) -> bool:
+    """Say whether the library does all that the input scheme asks."""
+    return input is None or (input == INT8_TOKEN and holds_integers(weight))
 
 
 class CpuKernel(Kernel):
-    """`form` forces an instruction set; by default it is the best that this CPU has."""
+    """The arguments are `Library`'s."""
 
-    def __init__(self, form: str | None = None) -> None:
-        library = open_library("cpu")
-        if isinstance(library, str):
-            raise UnsupportedError(f"the cpu kernel is missing: {library}.")
-        self.forms = FORMS[: library.mixedq_best_form() + 1]
-        self.form = form or self.forms[-1]
-        if self.form not in self.forms:
-            raise UnsupportedError(f"this CPU cannot run the {form} form. It has {', '.join(self.forms)}.")
-        self._form_number = FORMS.index(self.form)
-        self._multiply = library.mixedq_multiply
-        self._multiply.argtypes = ctypes.c_char_p, ctypes.c_int32, ctypes.c_void_p
-        torch_library = next(Path(torch.__file__).with_name("lib").glob("libtorch_cpu.*"))
-        self._parallel_for = ctypes.cast(ctypes.CDLL(str(torch_library)).torch_parallel_for, ctypes.c_void_p)
+    def __init__(self, form: str | None = None, build: ctypes.CDLL | None = None) -> None:
+        self.library = Library(form, build)
+        self.form, self.forms = self.library.form, self.library.forms
 
     def prepare(self, weight: QuantizedWeight) -> QuantizedWeight:
-        codes = weight.codes
-        if weight.cols % 2 or weight.rows % _PANEL_ROWS:
-            codes = pad(codes, (0, weight.cols % 2, 0, -weight.rows % _PANEL_ROWS))
-        pairs = codes.view(torch.int16).unflatten(0, (-1, _PANEL_ROWS)).transpose(1, 2).contiguous()
-        return replace(weight, codes=pairs.flatten().view(torch.uint8).view(*pairs.shape, 2))
+        return cpu_layout.in_panels(self.library, weight)
 
     def restore(self, weight: QuantizedWeight) -> QuantizedWeight:
-        codes = weight.codes.transpose(1, 2).flatten(2).flatten(0, 1)
-        return replace(weight, codes=codes[: weight.rows, : weight.cols])
+        return cpu_layout.in_rows(self.library, weight)
+
+    def look_up(self, weight: QuantizedWeight, row_numbers: Tensor) -> Tensor:
+        if not row_numbers.numel():
+            return torch.empty(0, weight.cols, dtype=torch.float32)
+        rows = cpu_layout.some_rows(self.library, weight, row_numbers)
+        return decoded_rows(rows, torch.arange(rows.rows))
 
     def configs(self, operands: Operands) -> list[Config]:
-        """The older vector forms: some CPUs multiply bf16 pairs more slowly than they do float32."""
-        return [(number,) for number in reversed(range(1, self._form_number))]
+        """A config is a form's number. Some CPUs multiply bf16 pairs more slowly than they do float32."""
+        return [(FORMS.index("avx512"),)] if self.form == "avx512_bf16" and operands.x.dtype == torch.bfloat16 else []
 
     def multiply(self, operands: Operands) -> Tensor:
-        x, weight, bias = operands.x, operands.weight, operands.bias
-        out = x.new_empty(x.shape[0], weight.rows)
-        if operands.input is not None:
-            # A CPU that stands in for a GPU rounds the input as that GPU would.
-            x = rounded_input(x, operands.input, operands.input_scale).contiguous()
-        problem = _PROBLEM.pack(
-            x.data_ptr(),
-            weight.codes.data_ptr(),
-            weight.scales.data_ptr(),
-            0 if bias is None else bias.data_ptr(),
-            out.data_ptr(),
-            x.shape[0],
-            weight.rows,
-            weight.cols,
-            x.stride(0),
-            *weight.block,
-            _DTYPES[x.dtype],
-            _DTYPES[out.dtype],
-            weight.scheme.scale is Scale.UE8M0,
-        )
-        form_number = self._form_number if operands.config is None else operands.config[0]
-        if status := self._multiply(problem, form_number, self._parallel_for):
-            raise (MemoryError() if status == _OUT_OF_MEMORY else RuntimeError(f"the cpu kernel failed ({status})"))
+        out = operands.x.new_empty(operands.x.shape[0], operands.weight.rows)
+        self._run(operands, out, None, None, 1)
         return out
 
     def multiply_grouped(self, operands: GroupedOperands) -> None:
-        x, ids = operands.x, operands.routing.expert_ids
-        rounded = rounded_input(x, operands.input, operands.input_scale)
-        for expert in ids[ids >= 0].unique().tolist():
-            pairs = (ids == expert).nonzero()[:, 0]
-            inputs, weight = rounded[pairs // (len(ids) // len(x))], expert_of(operands.weight, expert)
-            bias = None if operands.bias is None else operands.bias[expert].float()
-            product = self.multiply(Operands(inputs, weight, bias, None, None, operands.target))
-            if operands.pair_scales is not None:
-                product *= operands.pair_scales[pairs, None]
-            operands.out[pairs] = product.to(x.dtype)
+        x, out, ids, pair_scales = operands.x, operands.out, operands.routing.expert_ids, operands.pair_scales
+        num_pairs = ids.numel()
+        if not (_is_vector(ids, torch.int32, num_pairs) and len(x) and num_pairs % len(x) == 0):
+            raise ValueError(f"the expert ids must be contiguous int32, as many for each of {len(x)} rows of x")
+        if pair_scales is not None and not _is_vector(pair_scales, torch.float32, num_pairs):
+            raise ValueError(f"the pair scales must be contiguous float32 [{num_pairs}]")
+        shape = num_pairs, operands.weight.rows
+        if not (out.is_cpu and out.shape == shape and out.dtype == x.dtype and (out.stride(1) == 1 or shape[1] == 1)):
+            raise ValueError(f"the output must be {x.dtype} {list(shape)} with unit stride")
+        self._run(operands, out, ids, pair_scales, len(operands.weight.codes))
 
-    def look_up(self, weight: QuantizedWeight, row_numbers: Tensor) -> Tensor:
-        codes = weight.codes[row_numbers // _PANEL_ROWS, :, row_numbers % _PANEL_ROWS].flatten(1)[:, : weight.cols]
-        scales = weight.scales[row_numbers // weight.block[0]]
-        rows = replace(weight, rows=len(codes), block=(1, weight.block[1]), codes=codes, scales=scales)
-        return decoded_rows(rows, torch.arange(len(codes)))
+    def _run(
+        self,
+        operands: Operands | GroupedOperands,
+        out: Tensor,
+        expert_ids: Tensor | None,
+        pair_scales: Tensor | None,
+        num_experts: int,
+    ) -> None:
+        x, weight, input = operands.x, operands.weight, operands.input
+        if not takes_as_it_is(weight.scheme, input):
+            # A CPU that stands in for a GPU rounds the input as that GPU would.
+            x, input = rounded_input(x, input, operands.input_scale), None
+        x = x if x.stride(1) == 1 else x.contiguous()
+        pointers = x.data_ptr(), address(operands.bias), out.data_ptr(), address(expert_ids), address(pair_scales)
+        counts = out.shape[0], out.shape[0] // x.shape[0], num_experts
+        problem = PROBLEM.pack(
+            *pointers, *counts, x.stride(0), out.stride(0), DTYPES[x.dtype], DTYPES[out.dtype], input is not None
+        )
+        runtime = self.library.runtime(operands.config[0] if operands.config else None)
+        status = self.library.multiply(runtime, describe(weight), problem)
+        if status == OUT_OF_RANGE:
+            raise ValueError(f"an expert id is past the last expert, {num_experts - 1}")
+        if status:
+            raise failure(status)
+
+
+def _is_vector(tensor: Tensor, dtype: torch.dtype, length: int) -> bool:
+    return tensor.is_cpu and tensor.dtype == dtype and tensor.shape == (length,) and tensor.is_contiguous()

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from vllm_mixedq.errors import MixedqError, RecipeError
+from vllm_mixedq.kernels.cpu_quantizer import quantize
 from vllm_mixedq.kernels.machine import machine_for
 from vllm_mixedq.kernels.matmul import Matmul
 from vllm_mixedq.kernels.ops import Turn
-from vllm_mixedq.numerics.quantizer import quantize
 from vllm_mixedq.numerics.weights import dequantize
 from vllm_mixedq.recipes.checkpoint import Checkpoint
 from vllm_mixedq.recipes.layers import Layer, Shard

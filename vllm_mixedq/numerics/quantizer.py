@@ -23,6 +23,20 @@ def require_finite(values: Tensor, name: str) -> None:
         )
 
 
+def top_of(scheme: WeightScheme) -> float:
+    """Return what a block's largest magnitude is scaled to."""
+    element = scheme.element
+    # int8_channel keeps to +-127, as W8A8 kernels expect. Other integers also use their lowest code.
+    if not element.is_integer or (element == INT8 and scheme.block[1] == WHOLE):
+        return element.largest
+    return element.largest + 0.5
+
+
+def global_scale_of(largest: Tensor, scheme: WeightScheme) -> Tensor:
+    """Take the weight's largest magnitude."""
+    return codes.encode_scales(Scale.FP32, largest.reshape(1) / (top_of(scheme) * E4M3.largest))
+
+
 @torch.no_grad()
 def quantize(
     weight: Tensor,
@@ -90,17 +104,7 @@ class Blocks:
         self._highest = self._by_block(highest).amax(1).clamp_(min=0)
         self.global_scale = None
         if scheme.global_scale:
-            largest = torch.maximum(self._highest.max(), -self._lowest.min()).reshape(1)
-            self.global_scale = codes.encode_scales(Scale.FP32, largest / (self._top * E4M3.largest))
-
-    @property
-    def _top(self) -> float:
-        """What a block's largest magnitude is scaled to."""
-        element = self._scheme.element
-        # int8_channel keeps to +-127, as W8A8 kernels expect. Other integers also use their lowest code.
-        if not element.is_integer or (element == INT8 and self._scheme.block[1] == WHOLE):
-            return element.largest
-        return element.largest + 0.5
+            self.global_scale = global_scale_of(torch.maximum(self._highest.max(), -self._lowest.min()), scheme)
 
     def _per_row(self) -> Tensor:
         rows, cols = self._weight.shape
@@ -116,7 +120,7 @@ class Blocks:
         """Return stored scales and zero points for blocks whose range is cut to `ratio` of its size."""
         scheme = self._scheme
         if not scheme.zero_point:
-            scales = torch.maximum(self._highest, -self._lowest) * ratio / self._top
+            scales = torch.maximum(self._highest, -self._lowest).abs_() * ratio / top_of(scheme)
             if self.global_scale is not None:
                 scales = scales / self.global_scale
             return codes.encode_scales(scheme.scale, scales), None

@@ -68,14 +68,7 @@ def _why_not_cuda(need: Need, machine: Machine) -> str | None:
 
 
 def _why_not_native_cpu(need: Need, machine: Machine) -> str | None:
-    weight = need.weight
-    if machine.device != CPU:
-        return "it runs only on a CPU"
-    if weight.element != E4M3 or weight.scale not in (Scale.FP32, Scale.UE8M0):
-        return "it reads only fp8_e4m3 weights with fp32 or ue8m0 scales"
-    if weight.block[1] != WHOLE and weight.block[1] % 2:
-        return "it needs groups of an even width"
-    return None
+    return None if machine.device == CPU else "it runs only on a CPU"
 
 
 def _why_not_stock(need: Need, machine: Machine) -> str | None:

@@ -1,0 +1,144 @@
+// The three ways to multiply, and how each takes its input. An arithmetic has:
+//
+//   Operand      the type of x; a lane multiplies the `4 / sizeof(Operand)` columns that fill 32 bits
+//   Vector       decoded weights, and sums
+//   kTileRows    rows of x whose sums fit in registers
+//   kRunCols     columns after which `widened` must empty the sums
+//   pack         turns a segment of a row of x into operands
+#pragma once
+
+#include "plan.h"
+
+namespace mixedq {
+namespace {
+
+// What integer operands stand for: each is multiplied by `scale`. Their `sum` takes out the weights' zero points.
+struct Note {
+  float scale;
+  int32_t sum;
+};
+
+struct InputRow {
+  const Problem& problem;
+  int64_t offset;
+  float int8_scale;
+
+  void read(const Segment& segment, Floats* values) const {
+    const int64_t count = segment.end - segment.begin;
+    if (count == segment.width && problem.x_dtype == kBfloat16) {
+      const uint16_t* from = static_cast<const uint16_t*>(problem.x) + offset + segment.begin;
+      for (int64_t i = 0; i < count / kLanes; ++i) values[i] = Floats(Uints(load_words(from + i * kLanes)) << 16);
+      return;
+    }
+    if (count != segment.width) std::memset(values, 0, segment.width * sizeof(float));
+    float* to = reinterpret_cast<float*>(values) + segment.begin - segment.first;
+    widen(problem.x, offset + segment.begin, problem.x_dtype, count, to);
+  }
+};
+
+inline int32_t largest_magnitude(const Floats* values, int64_t width) {
+  Ints largest{};
+  for (int64_t i = 0; i < width / kLanes; ++i) largest = maximum(largest, magnitude_bits(values[i]));
+  return largest_lane(largest);
+}
+
+// As numerics has it. A row that is not finite gets NaN, and so do its outputs.
+inline float int8_scale_of(const InputRow& row, const Plan& plan) {
+  int64_t largest = 0;
+  for (int64_t i = 0; i < plan.num_segments; ++i) {
+    Floats values[kSegmentCols / kLanes];
+    row.read(plan.segments[i], values);
+    largest = larger(largest, largest_magnitude(values, plan.segments[i].width));
+  }
+  const float scale = largest < kInfinityBits ? bits_as<float>(int32_t(largest)) / 127 : __builtin_nanf("");
+  return scale < 0x1p-126f ? 0x1p-126f : scale;
+}
+
+MIXEDQ_INLINE Ints clamped(Ints values, int32_t largest) {
+  return minimum(maximum(values, broadcast(-largest - 1)), broadcast(largest));
+}
+
+struct FloatArithmetic {
+  using Operand = float;
+  using Vector = Floats;
+  static constexpr bool kIsInteger = false;
+  static constexpr int kTileRows = kFloatTileRows, kRunCols = kSegmentCols;
+
+  static MIXEDQ_INLINE Floats dot(Floats sum, Floats weights, const float* x) { return fma(weights, broadcast(*x), sum); }
+
+  static void pack(const InputRow& row, const Segment& segment, int, float* to, Note*) {
+    row.read(segment, reinterpret_cast<Floats*>(to));
+  }
+};
+
+// x as 16-bit integers, with a power of two for each segment. That is exact for a bf16 value within 2^7 of the
+// segment's largest, and the rest move by at most 2^-15 of the largest. A second digit makes that 2^-29.
+struct WordArithmetic {
+  using Operand = int16_t;
+  using Vector = Ints;
+  static constexpr bool kIsInteger = true;
+  static constexpr int kTileRows = kIntegerTileRows, kRunCols = kSegmentCols, kDigitBits = 14;
+
+  static MIXEDQ_INLINE Ints dot(Ints sum, Ints weights, const int16_t* x) {
+    return dot_words(sum, weights, broadcast(load<int32_t>(x)));
+  }
+
+  // A lane's even bytes are columns 0 and 2 of a step, and its odd bytes are 1 and 3.
+  static MIXEDQ_INLINE void store_in_step_order(int16_t* to, Ints values) {
+    typedef uint64_t Steps __attribute__((vector_size(sizeof(LaneWords))));
+    const Steps steps = Steps(to_words(values)), swap = (steps ^ (steps >> 16)) & 0xFFFF0000;
+    store(to, steps ^ swap ^ (swap << 16));
+  }
+
+  static void pack(const InputRow& row, const Segment& segment, int num_digits, int16_t* to, Note* notes) {
+    Floats values[kSegmentCols / kLanes];
+    row.read(segment, values);
+    float scale = row.int8_scale;
+    if (!row.problem.rounds_to_int8) {
+      const int32_t exponent = larger(largest_magnitude(values, segment.width) >> 23, 2 * kDigitBits + 1);
+      scale = exponent == 255 ? __builtin_nanf("") : bits_as<float>((exponent - kDigitBits) << 23);
+    }
+    for (int digit = 0; digit < num_digits; ++digit, scale /= 1 << kDigitBits) {
+      Ints sum{};
+      for (int64_t i = 0; i < segment.width / kLanes; ++i, to += kLanes) {
+        const Ints operands = clamped(rounded(values[i] / scale), INT16_MAX);
+        store_in_step_order(to, operands);
+        sum += operands;
+        values[i] -= to_floats(operands) * scale;
+      }
+      notes[digit] = {scale, sum_of_lanes(sum)};
+    }
+  }
+};
+
+// For int8_token. Without VNNI the sums have 16 bits, which hold only so many products of codes up to `kLargestCode`.
+template <int kLargestCode>
+struct ByteArithmetic {
+  using Operand = int8_t;
+  using Vector = Ints;
+  static constexpr bool kIsInteger = true;
+  static constexpr int kTileRows = kIntegerTileRows;
+  static constexpr int kRunCols = kHasVnni ? kSegmentCols : 32;
+  static_assert(kHasVnni || kRunCols / 2 * kLargestCode * 128 <= INT16_MAX);
+
+  static MIXEDQ_INLINE Ints dot(Ints sum, Ints weights, const int8_t* x) {
+    return dot_bytes(sum, weights, broadcast(load<int32_t>(x)));
+  }
+
+  static MIXEDQ_INLINE Ints widened(Ints total, Ints sum) { return dot_words(total, broadcast(0x10001), sum); }
+
+  static void pack(const InputRow& row, const Segment& segment, int, int8_t* to, Note* note) {
+    Floats values[kSegmentCols / kLanes];
+    row.read(segment, values);
+    Ints sum{};
+    for (int64_t i = 0; i < segment.width / kLanes; ++i) {
+      const Ints operands = clamped(rounded(values[i] / row.int8_scale), INT8_MAX);
+      store(to + i * kLanes, to_bytes(operands));
+      sum += operands;
+    }
+    *note = {row.int8_scale, sum_of_lanes(sum)};
+  }
+};
+
+}  // namespace
+}  // namespace mixedq

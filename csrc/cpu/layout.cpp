@@ -1,0 +1,121 @@
+// Codes, from numerics' packed rows to the panels that problem.h describes, and back.
+#include <sys/mman.h>
+
+#include "planes.h"
+#include "threads.h"
+
+namespace mixedq {
+namespace {
+
+constexpr int64_t kTaskCodes = 1 << 16;
+
+// One row's part of a unit: four bytes of each line.
+template <int kBits>
+struct RowOfUnit {
+  static constexpr int kSteps = unit_cols(kBits) / kStepCols, kLines = kSteps * kBits / 8;
+  static constexpr int64_t kBytes = kLines * kLineBytes;
+  uint32_t lines[kLines] = {};
+
+  MIXEDQ_INLINE void put(int step, uint32_t codes) {
+    const int line = step * kBits / 8, shift = step * kBits % 8;
+    lines[line] |= (codes & low_ones(8 - shift, 8)) << shift;
+    if (shift + kBits > 8) lines[line + 1] |= (codes >> (8 - shift)) & low_ones(shift, 8);
+  }
+
+  MIXEDQ_INLINE uint64_t get(int step) const {
+    const int line = step * kBits / 8, shift = step * kBits % 8;
+    uint32_t codes = (lines[line] >> shift) & low_ones(8 - shift, 8);
+    if (shift + kBits > 8) codes |= (lines[line + 1] & low_ones(shift, 8)) << (8 - shift);
+    return codes & uint32_t(low_ones(kBits, 8));
+  }
+
+  MIXEDQ_INLINE void write(uint8_t* unit, int64_t row, bool is_integer) const {
+    for (int line = 0; line < kLines; ++line, unit += kLineBytes) {
+      if (is_integer) {
+        store(unit + 4 * row, lines[line]);
+      } else {
+        store(unit + 2 * row, uint16_t(lines[line]));
+        store(unit + 2 * row + kLineBytes / 2, uint16_t(lines[line] >> 16));
+      }
+    }
+  }
+
+  MIXEDQ_INLINE void read(const uint8_t* unit, int64_t row, bool is_integer) {
+    for (int line = 0; line < kLines; ++line, unit += kLineBytes) {
+      lines[line] = is_integer ? load<uint32_t>(unit + 4 * row)
+                               : load<uint16_t>(unit + 2 * row) | uint32_t{load<uint16_t>(unit + 2 * row + kLineBytes / 2)} << 16;
+    }
+  }
+};
+
+template <int kBits>
+void lay_out_panel(const Weight& weight, uint8_t* packed, int64_t panel) {
+  using Part = RowOfUnit<kBits>;
+  // The units that are being filled stay in L1.
+  constexpr int64_t kUnitsAtOnce = 16384 / Part::kBytes;
+  const int64_t num_units = ceil_div(weight.cols, unit_cols(kBits)), row_bytes = packed_bytes(weight.cols, kBits);
+  const bool is_integer = holds_integers(weight);
+  uint8_t* units = weight.codes + panel * panel_bytes(weight);
+  for (int64_t first = 0; first < num_units; first += kUnitsAtOnce) {
+    for (int64_t row = 0; row < kPanelRows; ++row) {
+      const int64_t number = panel * kPanelRows + row, end = smaller(num_units, first + kUnitsAtOnce);
+      const auto from = number < weight.rows ? PackedRow<kBits>{packed + number * row_bytes, weight.cols} : PackedRow<kBits>{};
+      for (int64_t unit = first; unit < end; ++unit) {
+        Part part;
+#pragma GCC unroll 4
+        for (int step = 0; step < Part::kSteps; step += 2) {
+          const uint64_t codes = from.read((unit * Part::kSteps + step) >> 1);
+          part.put(step, codes);
+          part.put(step + 1, codes >> 32);
+        }
+        part.write(units + unit * Part::kBytes, row, is_integer);
+      }
+    }
+  }
+}
+
+template <int kBits>
+void read_row(const Weight& weight, int64_t row, PackedRow<kBits> to) {
+  using Part = RowOfUnit<kBits>;
+  const uint8_t* units = weight.codes + row / kPanelRows * panel_bytes(weight);
+  for (int64_t unit = 0; unit < ceil_div(weight.cols, unit_cols(kBits)); ++unit) {
+    Part part;
+    part.read(units + unit * Part::kBytes, row % kPanelRows, holds_integers(weight));
+#pragma GCC unroll 4
+    for (int step = 0; step < Part::kSteps; step += 2) {
+      to.write((unit * Part::kSteps + step) >> 1, part.get(step) | part.get(step + 1) << 32);
+    }
+  }
+}
+
+}  // namespace
+
+// Ask for huge pages, for memory that is not yet touched. It is then faster both to fill and to stream.
+MIXEDQ_EXPORT void mixedq_prefer_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] int64_t size) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t begin = (address + kHugePage - 1) & -kHugePage, end = (address + size) & -kHugePage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+MIXEDQ_EXPORT Status mixedq_lay_out(const Runtime* runtime, const Weight* weight, uint8_t* packed) {
+  const int64_t num_panels = ceil_div(weight->rows, kPanelRows), grain = ceil_div(kTaskCodes, kPanelRows * weight->cols);
+  return with_width(weight->bits, [&](auto bits) {
+    return for_each_item(*runtime, num_panels, grain, [&](int64_t panel) { lay_out_panel<bits.value>(*weight, packed, panel); });
+  });
+}
+
+MIXEDQ_EXPORT Status mixedq_read_rows(const Runtime* runtime, const Weight* weight, const int64_t* rows, int64_t count,
+                                      uint8_t* packed) {
+  for (int64_t i = 0; i < count; ++i) {
+    if (rows[i] < 0 || rows[i] >= weight->rows) return kOutOfRange;
+  }
+  return with_width(weight->bits, [&](auto bits) {
+    return for_each_item(*runtime, count, ceil_div(kTaskCodes, weight->cols), [&](int64_t i) {
+      read_row<bits.value>(*weight, rows[i], {packed + i * packed_bytes(weight->cols, bits.value), weight->cols});
+    });
+  });
+}
+
+}  // namespace mixedq

@@ -1,0 +1,128 @@
+// The scales and zero points of a panel's rows, one group at a time.
+#pragma once
+
+#include "plan.h"
+
+namespace mixedq {
+namespace {
+
+// Code `index` of `count`, packed in planes of 4, 2 and 1 bits as numerics packs them.
+inline int32_t packed_code(const uint8_t* packed, int64_t count, int64_t bits, int64_t index) {
+  if (bits == 8) return packed[index];
+  int32_t code = 0;
+  for (int width = 4, shift = 0; width; shift += bits & width, width /= 2) {
+    if (!(bits & width)) continue;
+    const uint8_t byte = packed[ceil_div(count, 8) * shift + index * width / 8];
+    code |= ((byte >> (index * width % 8)) & ((1 << width) - 1)) << shift;
+  }
+  return code;
+}
+
+// One plane of the packed codes of a panel's rows.
+template <int kWidth>
+MIXEDQ_INLINE Ints plane_of(const uint8_t* plane, int vector) {
+  Uints words, shifts;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const int bit = (vector * kLanes + lane) * kWidth;
+    words[lane] = load<uint32_t>(plane + bit / 32 * 4);
+    shifts[lane] = bit % 32;
+  }
+  return Ints((words >> shifts) & ((1 << kWidth) - 1));
+}
+
+struct GroupScales {
+  Floats scales[kPanelVectors];
+  Ints zeros[kPanelVectors];
+};
+
+class PanelScales {
+ public:
+  PanelScales(const Weight& weight, int64_t expert, int64_t panel)
+      : weight_(weight), num_groups_(ceil_div(weight.cols, weight.block_cols)), first_row_(panel * kPanelRows) {
+    const bool is_by_row = weight.block_rows == 1;
+    num_block_rows_ = is_by_row ? round_up(weight.rows, kPanelRows) : ceil_div(weight.rows, weight.block_rows);
+    const int64_t rows_before = is_by_row ? first_row_ : 0;
+    scales_ = weight.scales + (expert * num_block_rows_ + rows_before) * num_groups_ * size_of(weight.scale_dtype);
+    const int64_t zeros_before = expert * packed_bytes(num_block_rows_, weight.bits) + rows_before * weight.bits / 8;
+    zeros_ = weight.zeros ? weight.zeros + zeros_before * num_groups_ : nullptr;
+    block_row_ = first_row_ / weight.block_rows;
+    is_in_one_block_ = (smaller(first_row_ + kPanelRows, weight.rows) - 1) / weight.block_rows == block_row_;
+  }
+
+  template <int kBits>
+  MIXEDQ_INLINE void read(int64_t group, GroupScales& to) const {
+    if (__builtin_expect(weight_.block_rows != 1, false)) return read_blocks(group, to);
+    const auto each = [&](int size, auto decode) MIXEDQ_LAMBDA {
+      const uint8_t* from = scales_ + group * kPanelRows * size;
+      prefetch(from, kAheadBytes);
+      MIXEDQ_EACH(vector, kPanelVectors) { to.scales[vector] = decode(from + vector * kLanes * size); }
+    };
+    if (weight_.scale_dtype == kBfloat16) {
+      each(2, [](const uint8_t* from) MIXEDQ_LAMBDA { return Floats(Uints(load_words(from)) << 16); });
+    } else if (weight_.scale_dtype == kUe8m0) {
+      each(1, [](const uint8_t* from) MIXEDQ_LAMBDA { return Floats(load_bytes(from) << 23); });
+    } else if (weight_.scale_dtype == kE4m3) {
+      each(1, [](const uint8_t* from) MIXEDQ_LAMBDA { return from_e4m3(load_bytes(from)); });
+    } else if (weight_.scale_dtype == kFloat16) {
+      each(2, [](const uint8_t* from) MIXEDQ_LAMBDA { return from_halves(load<LaneWords>(from)); });
+    } else {
+      each(4, [](const uint8_t* from) MIXEDQ_LAMBDA { return load<Floats>(from); });
+    }
+    if (!zeros_) return;
+    const uint8_t* packed = zeros_ + group * kBits * kPanelRows / 8;
+    prefetch(packed, kAheadBytes);
+    MIXEDQ_EACH(vector, kPanelVectors) {
+      Ints zeros{};
+      if constexpr (kBits == 8) zeros = load_bytes(packed + vector * kLanes);
+      if constexpr ((kBits & 4) != 0) zeros = plane_of<4>(packed, vector);
+      if constexpr ((kBits & 2) != 0) zeros |= plane_of<2>(packed + (kBits & 4) * kPanelRows / 8, vector) << (kBits & 4);
+      if constexpr ((kBits & 1) != 0) zeros |= plane_of<1>(packed + (kBits & 6) * kPanelRows / 8, vector) << (kBits & 6);
+      to.zeros[vector] = zeros;
+    }
+  }
+
+  // It may point past the end of a tensor, which a prefetch can but a pointer cannot.
+  static MIXEDQ_INLINE void prefetch(const uint8_t* address, int64_t ahead) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + ahead));
+  }
+
+ private:
+  static constexpr int64_t kAheadBytes = 1024;
+
+  // Read as if it were normal, a subnormal code is half its value plus 2^-7.
+  static MIXEDQ_INLINE Floats from_e4m3(Ints codes) {
+    const Floats normal = Floats(((codes & 0x7F) << 20) + (120 << 23)), subnormal = normal + normal - 0x1p-6f;
+    return Floats(Uints(minimum(Ints(normal), Ints(subnormal))) | Uints(codes >> 7) << 31);
+  }
+
+  __attribute__((noinline)) void read_blocks(int64_t group, GroupScales& to) const {
+    const auto scale = [&](int64_t block_row) {
+      return scale_at(scales_, block_row * num_groups_ + group, weight_.scale_dtype);
+    };
+    const auto zero = [&](int64_t block_row) {
+      if (!zeros_) return 0;
+      return packed_code(zeros_ + group * packed_bytes(num_block_rows_, weight_.bits), num_block_rows_, weight_.bits, block_row);
+    };
+    if (is_in_one_block_) {
+      const Floats scales = broadcast(scale(block_row_));
+      const Ints zeros = broadcast(zero(block_row_));
+      for (int vector = 0; vector < kPanelVectors; ++vector) to.scales[vector] = scales, to.zeros[vector] = zeros;
+      return;
+    }
+    for (int row = 0; row < kPanelRows; ++row) {
+      const int64_t block_row = smaller(first_row_ + row, weight_.rows - 1) / weight_.block_rows;
+      to.scales[row / kLanes][row % kLanes] = scale(block_row);
+      to.zeros[row / kLanes][row % kLanes] = zero(block_row);
+    }
+  }
+
+  const Weight& weight_;
+  const int64_t num_groups_, first_row_;
+  int64_t num_block_rows_, block_row_;
+  bool is_in_one_block_;
+  const uint8_t* scales_;
+  const uint8_t* zeros_;
+};
+
+}  // namespace
+}  // namespace mixedq

@@ -1,0 +1,106 @@
+"""Weights as the CPU kernels read them: in panels of 32 rows, which `csrc/cpu/problem.h` describes."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from vllm_mixedq.kernels.cpu_library import OUT_OF_RANGE, Library, describe, failure
+from vllm_mixedq.numerics import packing
+from vllm_mixedq.numerics.weights import QuantizedWeight, pack_zeros
+from vllm_mixedq.schemes.schema import ceil_div
+
+_PANEL_ROWS = 32
+
+
+def in_panels(library: Library, weight: QuantizedWeight) -> QuantizedWeight:
+    codes, scales, zeros = weight.codes.contiguous(), weight.scales, weight.unpacked_zeros()
+    if weight.block[0] == 1:
+        if zeros is not None:
+            by_panel = _by_panel(zeros)
+            packed = packing.pack(by_panel.flatten(0, 1), weight.scheme.element.bits)
+            weight = replace(weight, zeros=packed.unflatten(0, by_panel.shape[:2]))
+        scales = _by_panel(scales)
+    weight = replace(
+        weight, scales=scales.contiguous(), zeros=None if weight.zeros is None else weight.zeros.contiguous()
+    )
+    if codes.is_meta:
+        return replace(weight, codes=codes.new_empty(_codes_shape(weight)))
+    _require_codes(codes, (weight.rows, weight.packed_cols))
+    weight = replace(weight, codes=library.empty_bytes(*_codes_shape(weight)))
+    if status := library.lay_out(library.runtime(), describe(weight), codes.data_ptr()):
+        raise failure(status)
+    return weight
+
+
+def in_rows(library: Library, weight: QuantizedWeight) -> QuantizedWeight:
+    """Undo `in_panels`."""
+    if weight.codes.is_meta:
+        codes = weight.codes.new_empty(weight.rows, weight.packed_cols)
+    else:
+        on_cpu = replace(weight, codes=weight.codes.cpu())
+        codes = _codes_of_rows(library, on_cpu, torch.arange(weight.rows, device="cpu")).to(weight.codes.device)
+    if weight.block[0] != 1:
+        return replace(weight, codes=codes)
+    scales, zeros = _scales_of_rows(weight, torch.arange(weight.rows, device=codes.device))
+    return replace(weight, codes=codes, scales=scales, zeros=pack_zeros(zeros, weight.scheme))
+
+
+def some_rows(library: Library, weight: QuantizedWeight, row_numbers: Tensor) -> QuantizedWeight:
+    """Return those rows of a weight in panels as a plain weight, each with scales of its own."""
+    row_numbers = row_numbers.to("cpu", torch.int64).contiguous()
+    codes = _codes_of_rows(library, weight, row_numbers)
+    scales, zeros = _scales_of_rows(weight, row_numbers)
+    global_scales = weight.global_scales
+    if global_scales is not None:
+        global_scales = global_scales[row_numbers // (weight.rows // len(global_scales))]
+    block, zeros = (1, weight.block[1]), pack_zeros(zeros, weight.scheme)
+    return QuantizedWeight(weight.scheme, len(codes), weight.cols, block, codes, scales, zeros, global_scales)
+
+
+def _codes_shape(weight: QuantizedWeight) -> tuple[int, int]:
+    bits = weight.scheme.element.bits
+    unit_cols = 32 if bits % 2 else 16
+    return ceil_div(weight.rows, _PANEL_ROWS), ceil_div(weight.cols, unit_cols) * unit_cols * bits * _PANEL_ROWS // 8
+
+
+def _require_codes(codes: Tensor, shape: tuple[int, int]) -> None:
+    if not (codes.is_cpu and codes.dtype == torch.uint8 and codes.shape == shape and codes.is_contiguous()):
+        raise ValueError(
+            f"the codes must be contiguous torch.uint8 {list(shape)} on cpu, "
+            f"not {codes.dtype} {list(codes.shape)} on {codes.device}"
+        )
+
+
+def _by_panel(by_row: Tensor) -> Tensor:
+    """Turn `[rows, groups]` into `[panels, groups, 32]`."""
+    if ragged := -len(by_row) % _PANEL_ROWS:
+        by_row = pad(by_row, (0, 0, 0, ragged))
+    return by_row.unflatten(0, (-1, _PANEL_ROWS)).transpose(1, 2).contiguous()
+
+
+def _codes_of_rows(library: Library, weight: QuantizedWeight, row_numbers: Tensor) -> Tensor:
+    _require_codes(weight.codes, _codes_shape(weight))
+    count = row_numbers.numel()
+    codes = weight.codes.new_empty(count, weight.packed_cols)
+    status = library.read_rows(library.runtime(), describe(weight), row_numbers.data_ptr(), count, codes.data_ptr())
+    if status == OUT_OF_RANGE:
+        raise IndexError(f"a row number is outside 0 to {weight.rows - 1}")
+    if status:
+        raise failure(status)
+    return codes
+
+
+def _scales_of_rows(weight: QuantizedWeight, row_numbers: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Return `[M, groups]` scales, and zero points one a byte."""
+    bits, zeros = weight.scheme.element.bits, weight.zeros
+    if weight.block[0] != 1:
+        block_rows = row_numbers // weight.block[0]
+        return weight.scales[block_rows], None if zeros is None else packing.take(zeros, bits, block_rows).T
+    panels, places = row_numbers // _PANEL_ROWS, row_numbers % _PANEL_ROWS
+    if zeros is not None:
+        needed, positions = (panels, torch.arange(len(panels))) if zeros.is_meta else panels.unique(return_inverse=True)
+        unpacked = packing.unpack(zeros[needed].flatten(0, 1), bits, _PANEL_ROWS)
+        zeros = unpacked.unflatten(0, (len(needed), zeros.shape[1]))[positions, :, places]
+    return weight.scales[panels, :, places].contiguous(), zeros
