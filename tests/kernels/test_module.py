@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.support.closeness import assert_within_rounding
 from vllm_mixedq import MixedqError, quantize_linear
@@ -122,6 +123,21 @@ def test_what_does_not_fit_never_reaches_a_kernel(linear, position, change, mess
     arguments[position] = change(arguments[position])
     with pytest.raises(ValueError, match=message):
         ops.linear(*arguments)
+
+
+@pytest.mark.parametrize("input", ["none", "int8_token"])
+def test_later_calls_skip_the_op_until_a_tensor_changes(linear, input):
+    layer, x = quantize_linear(linear, "int4_g32_zp", input), torch.randn(3, 200).bfloat16()
+    first = layer(x)
+    with torch.autograd.profiler.profile() as profile:
+        assert torch.equal(layer(x), first) and torch.equal(layer(x[1:]), first[1:])
+    assert "mixedq::linear" not in [event.name for event in profile.function_events]
+    assert "mixedq.linear" in make_fx(layer)(x).code
+    layer.weight_scale.data = layer.weight_scale * 0
+    assert torch.equal(layer(x), linear.bias.expand(3, -1))
+    layer.weight.data = layer.weight[1:]
+    with pytest.raises(ValueError, match="the codes must be"):
+        layer(x)
 
 
 def test_it_behaves_as_a_module(linear):

@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor, nn
 
 from vllm_mixedq.kernels import ops
+from vllm_mixedq.kernels.cpu_shortcut import Shortcut, has_shortcut
 from vllm_mixedq.numerics.weights import QuantizedWeight, lay_out_input
 from vllm_mixedq.schemes.schema import InputScheme
 from vllm_mixedq.schemes.targets import Target
@@ -38,6 +40,7 @@ class Matmul:
         sizes = weight.rows, weight.cols, weight.block
         self.job = ops.Multiplication(turns, weight.scheme, input, target, *sizes, batch_invariant)
         self._description = str(self.job)
+        self._shortcut = Shortcut(self.job) if has_shortcut(self.job) else None
         self._hadamard_block = weight.hadamard_block
         self._left_pad = weight.left_pad
         self._names = tuple(name + suffix for name in _TENSOR_NAMES)
@@ -52,7 +55,8 @@ class Matmul:
         codes, scales, zeros, global_scales, input_scale, order = [owner._parameters[name] for name in self._names]
         flat = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
         flat = lay_out_input(flat, self._hadamard_block, self._left_pad, order)
-        out = ops.linear(flat, codes, scales, zeros, global_scales, input_scale, bias, self._description)
+        linear = ops.linear if torch.compiler.is_compiling() or self._shortcut is None else self._shortcut
+        out = linear(flat, codes, scales, zeros, global_scales, input_scale, bias, self._description)
         return out if x.ndim == 2 else out.view(*x.shape[:-1], out.shape[1])
 
     def weight_of(self, owner: nn.Module) -> QuantizedWeight:
