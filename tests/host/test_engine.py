@@ -7,7 +7,7 @@ import time
 
 import pytest
 import torch
-from transformers import BertConfig, DeepseekV2Config, GPT2Config, Mamba2Config
+from transformers import DeepseekV2Config, GPT2Config, Mamba2Config, NemotronHConfig
 from vllm.config import CompilationMode
 
 from tests.support.engines import generate, prompt_logprobs, start_engine
@@ -120,10 +120,10 @@ def test_compilation_is_honoured(tmp_path, model_type, mode):
 @pytest.mark.parametrize(
     ("arguments", "name"),
     [
-        ({"kv_cache_dtype": "fp8"}, "a KV cache in fp8"),
-        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative decoding"),
-        ({"enable_lora": True}, "LoRA"),
-        ({"runner": "pooling"}, "pooling models"),
+        ({"kv_cache_dtype": "int8_per_token_head"}, "a KV cache in int8_per_token_head"),
+        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative decoding by ngram"),
+        ({"enable_lora": True, "compilation_config": {"mode": 3}}, "LoRA in a compiled model"),
+        ({"all2all_backend": "deepep_low_latency"}, "the deepep_low_latency exchange"),
         ({"attention_backend": "FLASH_ATTN"}, "a choice of attention backend"),
         ({"cpu_offload_gb": 1}, "weight offloading"),
         ({"hf_overrides": {"is_causal": False}}, "attention that is not causal"),
@@ -137,9 +137,8 @@ def test_options_are_refused_by_name(qwen3, arguments, name):
 @pytest.mark.parametrize(
     ("config", "name"),
     [
-        (DeepseekV2Config(architectures=["DeepseekV2ForCausalLM"]), "multi-head latent attention"),
         (Mamba2Config(architectures=["Mamba2ForCausalLM"]), "Mamba"),
-        (BertConfig(architectures=["BertModel"]), "pooling models"),
+        (NemotronHConfig(architectures=["NemotronHForCausalLM"]), "Mamba"),
     ],
 )
 def test_models_are_refused_by_name(tmp_path, config, name):

@@ -4,8 +4,9 @@ import pytest
 import torch
 from PIL import Image
 from transformers import AutoTokenizer, Qwen2VLConfig, Qwen2VLForConditionalGeneration, Qwen2VLImageProcessor
-from vllm import SamplingParams
 
+from tests.support.architectures import write_architecture
+from tests.support.batches import generate_batch, worst_error
 from tests.support.engines import generate, prompt_logprobs, start_engine
 from tests.support.models import (
     load_reference,
@@ -31,31 +32,15 @@ MODELS = {
     ),
     "sinks, biased experts": ("gpt_oss", {"sliding_window": 24}),
     "experts": ("qwen3_moe", {}),
+    "latent attention": ("deepseek_v3", {}),
+    "linear attention, experts": ("qwen3_next", {}),
+    "linear attention, dense": ("qwen3_5_text", {}),
 }
-
-
-def worst_error(outputs, reference):
-    """The largest error of any prompt or generated token's logprob."""
-    errors = []
-    for output in outputs:
-        completion = output.outputs[0]
-        token_ids = [*output.prompt_token_ids, *completion.token_ids]
-        entries = [*(output.prompt_logprobs or [None])[1:], *completion.logprobs]
-        scored = token_ids[-len(entries) :]
-        actual = torch.tensor([entry[token].logprob for entry, token in zip(entries, scored, strict=True)])
-        errors.append((actual - reference_logprobs(reference, token_ids)[-len(entries) :]).abs().max())
-    return torch.stack(errors).max()
-
-
-def generate_batch(llm, lengths, max_tokens=12, **sampling):
-    prompts = [{"prompt_token_ids": random_token_ids(length, seed)} for seed, length in enumerate(lengths)]
-    params = SamplingParams(max_tokens=max_tokens, seed=0, ignore_eos=True, logprobs=0, **sampling)
-    return llm.generate(prompts, params, use_tqdm=False)
 
 
 @pytest.mark.parametrize(("model_type", "overrides"), MODELS.values(), ids=MODELS)
 def test_a_mixed_batch_matches(tmp_path, model_type, overrides):
-    folder = write_model(tmp_path, model_type, **overrides)
+    folder = write_architecture(tmp_path, model_type, **overrides)
     # The longest prompt spans two steps and several tiles, while the others decode beside it.
     with start_engine(folder, dtype="float32", max_num_batched_tokens=384) as llm:
         outputs = generate_batch(llm, [1, 17, 40, 450], prompt_logprobs=0)
@@ -95,12 +80,14 @@ def test_16_bit_types_match(tmp_path, model_type, dtype, tolerance):
     assert (actual - reference_logprobs(reference, token_ids)).abs().mean() > 3 * tolerance
 
 
-def test_a_cached_prefix_gives_the_same_logprobs(qwen3):
-    with start_engine(qwen3, dtype="float32", block_size=16) as llm:
+@pytest.mark.parametrize("model_type", ["qwen3", "deepseek_v3", "qwen3_next"])
+def test_a_cached_prefix_gives_the_same_logprobs(tmp_path, model_type):
+    folder = write_architecture(tmp_path, model_type)
+    with start_engine(folder, dtype="float32", block_size=16, enable_prefix_caching=True) as llm:
         generate_batch(llm, [100])
-        outputs = generate_batch(llm, [100, 30])
+        outputs = generate_batch(llm, [100, 30], max_tokens=40)
     assert outputs[0].num_cached_tokens == 96
-    assert worst_error(outputs, load_reference(qwen3)) < EXACT
+    assert worst_error(outputs, load_reference(folder)) < EXACT
 
 
 def test_preemption_changes_no_token(qwen3):

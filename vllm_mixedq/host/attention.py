@@ -1,10 +1,8 @@
-"""Causal attention over vLLM's paged KV cache, in PyTorch and in float32."""
+"""The attention backend: causal over vLLM's paged KV cache, or both ways in an encoder."""
 
-import math
 from typing import Any, ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.v1.attention.backend import (
@@ -17,7 +15,9 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout, is_quantized_kv_cache
 
-from vllm_mixedq.host.attention_plan import AttentionPlan, Tile
+from vllm_mixedq.host.attention_math import TileAttention
+from vllm_mixedq.host.attention_plan import AttentionPlan
+from vllm_mixedq.host.paged_cache import FP8_TYPES, PagedCache
 from vllm_mixedq.host.refusals import unsupported
 
 
@@ -60,20 +60,19 @@ class HostAttention(AttentionImpl):
         sinks: Tensor | None = None,
         **variants: Any,
     ) -> None:
-        if get_current_vllm_config().load_config.device != "meta":
-            _check_variant(attn_type, kv_cache_dtype, variants)
+        config = get_current_vllm_config()
+        if config.load_config.device != "meta":
+            _check_variant(config, attn_type, kv_cache_dtype, variants)
         self.num_heads = num_heads
         self.head_size = head_size
         self.scale = scale
         self.num_kv_heads = num_kv_heads
         self.kv_cache_dtype = kv_cache_dtype
         self.window = sliding_window
-        self.soft_cap = logits_soft_cap
-        self.slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
-        self.sinks = sinks
+        self.attn_type = attn_type
         self.owns_cache = kv_sharing_target_layer_name is None
-        is_plain = not logits_soft_cap and alibi_slopes is None and sinks is None
-        self._attend = self._attend_fused if is_plain else self._attend_stepwise
+        slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
+        self._attend = TileAttention(scale, logits_soft_cap, slopes, sinks)
 
     def forward(
         self,
@@ -94,50 +93,26 @@ class HostAttention(AttentionImpl):
             # The warm-up pass has no cache.
             return output.zero_()
 
-        # [slots, KV heads, key then value]
-        cache = kv_cache.transpose(1, 2).flatten(0, 1)
-        if self.owns_cache:
-            cache.index_copy_(0, attn_metadata.slot_mapping, torch.cat((key, value), dim=2))
-        for tile in attn_metadata.tiles(self.window):
-            num_requests = tile.key_positions.shape[0]
-            entries = cache[tile.slots] if isinstance(tile.slots, slice) else cache.index_select(0, tile.slots)
-            entries = entries.float().view(num_requests, -1, *cache.shape[1:]).transpose(1, 2)
-            keys, values = entries.tensor_split((self.head_size,), dim=3)
-            result = self._attend(query[tile.tokens].float(), keys, values, tile)
-            output[tile.tokens] = result.to(output.dtype)
+        entries = torch.cat((key, value), dim=2)
+        if self.attn_type == AttentionType.ENCODER_ONLY:
+            cache, tiles = PagedCache(entries), attn_metadata.encoder_tiles(self.window)
+        else:
+            cache = self._cache(layer, kv_cache)
+            tiles = attn_metadata.decode_tiles(self.window) + attn_metadata.prefill_tiles(self.window)
+            if self.owns_cache:
+                cache.write(attn_metadata.slot_mapping, entries)
+        for tile in tiles:
+            keys, values = cache.read(tile).tensor_split((self.head_size,), dim=3)
+            output[tile.tokens] = self._attend(query[tile.tokens], keys, values, tile).to(output.dtype)
         return output
 
-    def _attend_fused(self, queries: Tensor, keys: Tensor, values: Tensor, tile: Tile) -> Tensor:
-        """`queries` and the result are `[tokens, heads, size]`; the rest `[requests, heads, keys, size]`."""
-        num_tokens = queries.shape[0]
-        if num_tokens == keys.shape[0]:
-            # With one token a request, the heads that share a key can pose as its queries: it is read once.
-            grouped = queries.view(num_tokens, self.num_kv_heads, -1, self.head_size)
-            result = F.scaled_dot_product_attention(grouped, keys, values, tile.visible, scale=self.scale)
-            return result.reshape(num_tokens, self.num_heads, -1)
-        result = F.scaled_dot_product_attention(
-            queries.transpose(0, 1)[None], keys, values, tile.visible, scale=self.scale, enable_gqa=True
-        )
-        return result[0].transpose(0, 1)
-
-    def _attend_stepwise(self, queries: Tensor, keys: Tensor, values: Tensor, tile: Tile) -> Tensor:
-        """As `_attend_fused`, for the variants that change the scores."""
-        num_requests, num_kv_heads, num_keys, _ = keys.shape
-        by_head = queries.view(num_requests, -1, self.num_heads, self.head_size).transpose(1, 2)
-        scores = by_head.reshape(num_requests, num_kv_heads, -1, self.head_size) @ keys.mT
-        scores = scores.view(num_requests, self.num_heads, -1, num_keys) * self.scale
-        if self.soft_cap:
-            scores = torch.tanh(scores / self.soft_cap) * self.soft_cap
-        if self.slopes is not None:
-            scores -= self.slopes.view(-1, 1, 1) * tile.distances.unsqueeze(1)
-        if tile.visible is not None:
-            scores.masked_fill_(~tile.visible, -math.inf)
-        weights = scores.softmax(dim=3)
-        if self.sinks is not None:
-            # A sink takes its share of the softmax and contributes no value.
-            weights *= torch.sigmoid(scores.logsumexp(dim=3, keepdim=True) - self.sinks.view(-1, 1, 1))
-        result = weights.view(num_requests, num_kv_heads, -1, num_keys) @ values
-        return result.view(num_requests, self.num_heads, -1, values.shape[3]).transpose(1, 2).flatten(0, 1)
+    def _cache(self, layer: Any, kv_cache: Tensor) -> PagedCache:
+        """An entry is a head's key, then its value."""
+        entries = kv_cache.transpose(1, 2).flatten(0, 1)
+        if self.kv_cache_dtype not in FP8_TYPES:
+            return PagedCache(entries)
+        scales = torch.cat((layer._k_scale.expand(self.head_size), layer._v_scale.expand(layer.head_size_v)))
+        return PagedCache(entries, self.kv_cache_dtype, scales)
 
 
 class HostAttentionBackend(AttentionBackend):
@@ -171,15 +146,20 @@ class HostAttentionBackend(AttentionBackend):
         return True
 
     @classmethod
+    def supports_attn_type(cls, attn_type: str) -> bool:
+        return attn_type in (AttentionType.DECODER, AttentionType.ENCODER_ONLY)
+
+    @classmethod
     def supports_sink(cls) -> bool:
         return True
 
 
-def _check_variant(attn_type: str, kv_cache_dtype: str, variants: dict[str, Any]) -> None:
+def _check_variant(config: VllmConfig, attn_type: str, kv_cache_dtype: str, variants: dict[str, Any]) -> None:
     """Refuse what only the model's code or its checkpoint reveals, and the engine's config does not."""
-    if attn_type != AttentionType.DECODER:
-        raise unsupported(f"attention that is not causal ({attn_type})")
-    if is_quantized_kv_cache(kv_cache_dtype):
-        raise unsupported(f"a KV cache in {kv_cache_dtype}", "Set --kv-cache-dtype to the model's 16-bit type")
+    is_encoder = attn_type == AttentionType.ENCODER_ONLY and config.model_config.runner_type == "pooling"
+    if attn_type != AttentionType.DECODER and not is_encoder:
+        raise unsupported(f"attention that is not causal ({attn_type}) outside a pooling encoder")
+    if is_quantized_kv_cache(kv_cache_dtype) and kv_cache_dtype not in FP8_TYPES:
+        raise unsupported(f"a KV cache in {kv_cache_dtype}", "Set --kv-cache-dtype to fp8 or the model's type")
     if asked := [name for name, value in variants.items() if value is not None]:
         raise unsupported(f"attention with {', '.join(asked)}")

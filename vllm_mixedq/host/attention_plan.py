@@ -1,8 +1,9 @@
 """Cuts a step's attention into dense tiles, once for all the layers that share a window."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -28,11 +29,17 @@ class Tile:
     key_positions: Tensor
     """`[requests, 1, keys]`. Those of padding are in the future, so causality hides it."""
     window: int | None
+    is_causal: bool = True
+
+    @property
+    def num_requests(self) -> int:
+        return len(self.key_positions)
 
     @property
     def distances(self) -> Tensor:
-        """`[requests, queries, keys]`: how far each key lies behind each query."""
-        return self.query_positions - self.key_positions
+        """`[requests, queries, keys]`: how far each key lies behind each query, or in an encoder, from it."""
+        distances = self.query_positions - self.key_positions
+        return distances if self.is_causal else distances.abs()
 
     @cached_property
     def visible(self) -> Tensor | None:
@@ -46,19 +53,46 @@ class Tile:
 
 @dataclass
 class AttentionPlan:
-    """One step's attention metadata."""
+    """One step's attention metadata. The requests that have one token come first."""
 
     slot_mapping: Tensor
     query_starts: np.ndarray
     seq_lens: np.ndarray
     block_table: np.ndarray
     block_size: int
-    _tiles: dict[int | None, list[Tile]] = field(default_factory=dict)
+    _tiles: dict[tuple[str, int | None], list[Tile]] = field(default_factory=dict)
 
-    def tiles(self, window: int | None) -> list[Tile]:
-        if window not in self._tiles:
-            self._tiles[window] = [*self._decode_tiles(window), *self._prefill_tiles(window)]
-        return self._tiles[window]
+    def __post_init__(self) -> None:
+        # vLLM's MLA layer splits the batch by these.
+        self.num_actual_tokens = len(self.slot_mapping)
+        self.num_decodes = self.num_decode_tokens = int(np.count_nonzero(np.diff(self.query_starts) == 1))
+        self.num_prefills = len(self.seq_lens) - self.num_decodes
+        self.decode = self.num_decodes > 0
+
+    def decode_tiles(self, window: int | None) -> list[Tile]:
+        return self._once(self._decode_tiles, window)
+
+    def prefill_tiles(self, window: int | None) -> list[Tile]:
+        return self._once(self._prefill_tiles, window)
+
+    def encoder_tiles(self, window: int | None) -> list[Tile]:
+        """Tiles whose slots are the step's own tokens, since an encoder has no cache."""
+        return self._once(self._encoder_tiles, window)
+
+    def decoding(self, requests: np.ndarray, positions: np.ndarray) -> "AttentionPlan":
+        """The plan of a step in which some of these requests have one token each, at `positions`."""
+        blocks, offsets = np.divmod(positions, self.block_size)
+        slots = self.block_table[requests, blocks].astype(np.int64) * self.block_size + offsets
+        starts = np.arange(len(requests) + 1)
+        return AttentionPlan(
+            torch.from_numpy(slots), starts, positions + 1, self.block_table[requests], self.block_size
+        )
+
+    def _once(self, cut: Callable[[int | None], Iterator[Tile]], window: int | None) -> list[Tile]:
+        key = cut.__name__, window
+        if key not in self._tiles:
+            self._tiles[key] = list(cut(window))
+        return self._tiles[key]
 
     def _decode_tiles(self, window: int | None) -> Iterator[Tile]:
         requests = np.flatnonzero(np.diff(self.query_starts) == 1)
@@ -79,6 +113,14 @@ class AttentionPlan:
                 tokens = np.arange(first, min(first + MAX_TILE_QUERIES, end))
                 positions = tokens + (self.seq_lens[request] - end)
                 yield self._tile(np.array([request]), tokens, positions[None], window)
+
+    def _encoder_tiles(self, window: int | None) -> Iterator[Tile]:
+        for start, end in pairwise(self.query_starts.tolist()):
+            key_positions = torch.arange(start, end, dtype=torch.int32).view(1, 1, -1)
+            for first in range(start, end, MAX_TILE_QUERIES):
+                last = min(first + MAX_TILE_QUERIES, end)
+                query_positions = key_positions.mT[:, first - start : last - start]
+                yield Tile(slice(first, last), slice(start, end), query_positions, key_positions, window, False)
 
     def _tile(self, requests: np.ndarray, tokens: np.ndarray, positions: np.ndarray, window: int | None) -> Tile:
         newest = positions[:, -1:]

@@ -4,7 +4,7 @@ The runner keeps each request's state in a fixed row of its tables. `rows` maps 
 and request `i` of the batch owns the step's tokens `query_starts[i]` to `query_starts[i + 1]`.
 
 The arrays are tiny, so the ops work on NumPy views of the tensors, which cost less per call. They handle one
-sampled token per request and step, since speculative decoding is refused.
+sampled token per request and call, and `speculation.py` repeats the call for more.
 """
 
 from collections.abc import Iterator

@@ -1,56 +1,80 @@
 """Unquantized mixture-of-experts layers."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
+from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
 
-# The constants of gpt-oss's clamped SwiGLU.
-OAI_LIMIT = 7.0
-OAI_ALPHA = 1.702
+from vllm_mixedq.engine.expert_kernel import activation_of
 
 
 # A custom op, because Dynamo cannot trace a loop over whichever experts the router picked.
-@torch.library.custom_op("mixedq_host::run_experts", mutates_args=["out"])
-def run_experts(
-    out: Tensor,
-    x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    router_weights: Tensor,
-    expert_ids: Tensor,
-    activation: str,
-    isa: str,
-    input_is_weighted: bool,
-) -> None:
-    """Write the weighted sum of each token's experts to `out`.
+@torch.library.custom_op("mixedq_host::grouped_linear", mutates_args=[])
+def grouped_linear(x: Tensor, weights: Tensor, biases: Tensor | None, expert_ids: Tensor) -> Tensor:
+    """Multiply by `weights[id]`, an `[N, K]` matrix, for each id of `[tokens, top_k]`. An id of -1 gives zeros.
 
-    `x` and `out` are `[tokens, hidden]`, the weights `[experts, N, K]`, and the routing `[tokens, top_k]`.
+    `x` is `[tokens, K]` or `[tokens, top_k, K]`, and the result `[tokens, top_k, N]`.
     """
-    total = torch.zeros(x.shape, dtype=torch.float32)
-    for expert in expert_ids.unique().tolist():
-        # The router marks a padding token with -1.
+    ids, order = expert_ids.flatten().sort()
+    rows = x[order // expert_ids.shape[1]] if x.ndim == 2 else x.flatten(0, 1)[order]
+    experts, counts = ids.unique_consecutive(return_counts=True)
+    products = []
+    for expert, group in zip(experts.tolist(), rows.split(counts.tolist()), strict=True):
         if expert < 0:
-            continue
-        tokens, choices = torch.where(expert_ids == expert)
-        hidden = F.linear(x[tokens], gate_up[expert], _bias(gate_up_bias, expert, x.dtype))
-        result = F.linear(_gate(hidden, activation), down[expert], _bias(down_bias, expert, x.dtype)).float()
-        if not input_is_weighted:
-            result *= router_weights[tokens, choices, None]
-        total.index_add_(0, tokens, result)
-    out.copy_(total)
+            products.append(x.new_zeros(len(group), weights.shape[1]))
+        else:
+            products.append(F.linear(group, weights[expert], None if biases is None else biases[expert].to(x.dtype)))
+    return torch.cat(products)[order.argsort()].view(*expert_ids.shape, -1)
 
 
-def _bias(biases: Tensor | None, expert: int, dtype: torch.dtype) -> Tensor | None:
-    return None if biases is None else biases[expert].to(dtype)
+@grouped_linear.register_fake
+def _(x: Tensor, weights: Tensor, biases: Tensor | None, expert_ids: Tensor) -> Tensor:
+    return x.new_empty(*expert_ids.shape, weights.shape[1])
 
 
-def _gate(hidden: Tensor, activation: str) -> Tensor:
-    if activation == "swigluoai":
-        gate, up = hidden[:, ::2].clamp(max=OAI_LIMIT), hidden[:, 1::2].clamp(-OAI_LIMIT, OAI_LIMIT)
-        return gate * torch.sigmoid(OAI_ALPHA * gate) * (up + 1)
-    gate, up = hidden.chunk(2, dim=1)
-    if activation == "silu":
-        return F.silu(gate) * up
-    return F.gelu(gate, approximate={"gelu": "none", "gelu_tanh": "tanh"}[activation]) * up
+def local_expert_ids(expert_ids: Tensor, expert_map: Tensor | None) -> Tensor:
+    """This rank's number for each expert. Another rank's expert is -1, as a padding token's already is."""
+    return expert_ids if expert_map is None else torch.where(expert_ids < 0, -1, expert_map[expert_ids])
+
+
+class HostExperts(LoRAExpertsMixin, CPUUnquantizedExperts):
+    def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
+        """The weights are used as they were loaded."""
+
+    def apply(
+        self,
+        output: Tensor,
+        hidden_states: Tensor,
+        w1: Tensor,
+        w2: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        expert_map: Tensor | None,
+        apply_router_weight_on_input: bool,
+        **_: Any,
+    ) -> None:
+        """Write the weighted sum of each token's experts to `output`. `w1` is gate and up, and `w2` is down."""
+        ids = local_expert_ids(topk_ids, expert_map)
+        shares = torch.ones_like(topk_weights) if apply_router_weight_on_input else topk_weights
+        lora = self._lora_context
+        shapes = {"w1": w1, "w2": w2, "num_tokens": len(ids), "top_k_num": ids.shape[1], "topk_weights": shares}
+
+        gate_up = grouped_linear(hidden_states, w1, self.w1_bias, ids)
+        if lora is not None:
+            _, lora_ids, _, _ = self.apply_w13_lora(
+                lora, y=gate_up, x=hidden_states, topk_ids=topk_ids, expert_map=expert_map, **shapes
+            )
+        gated = activation_of(self.moe_config)(gate_up.flatten(0, 1)).view(*ids.shape, -1)
+        down = grouped_linear(gated, w2, self.w2_bias, ids).float() * shares.unsqueeze(2)
+        if lora is not None:
+            unused = dict.fromkeys(("sorted_token_ids_lora", "num_tokens_post_padded_lora", "token_lora_mapping"))
+            self.apply_w2_lora(lora, y=down, x=gated, expert_ids_lora=lora_ids, **unused, **shapes)
+        output.copy_(down.sum(1))
+
+
+def select_backend(moe_config: Any) -> tuple[UnquantizedMoeBackend, type[HostExperts]]:
+    return UnquantizedMoeBackend.CPU, HostExperts

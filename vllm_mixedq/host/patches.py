@@ -25,10 +25,23 @@ def patch_process() -> None:
 def patch_front_end() -> None:
     """Prepare the process that builds the config and starts the engine."""
     from vllm.model_executor.models import registry
+    from vllm.utils import system_utils
 
     # vLLM inspects a model class in a fresh interpreter to keep CUDA uninitialised, which takes ten seconds.
     _replace(registry, "_run_in_subprocess", lambda inspect: inspect())
+    # Merely asking for CUDA devices marks a forked engine, which would then spawn workers that import vLLM again.
+    _replace(system_utils, "cuda_is_in_bad_fork", lambda: False)
     _release_openmp_threads_before_forks()
+
+
+@cache
+def patch_config_check() -> None:
+    """vLLM lists what its CPU runner lacks. `speculation.py` supplies one of those."""
+    from vllm.config import VllmConfig
+
+    name = "_get_standalone_cpu_model_runner_unsupported_features"
+    lacking = getattr(VllmConfig, name)
+    _replace(VllmConfig, name, lambda config: [one for one in lacking(config) if one != "speculative decoding"])
 
 
 @cache
@@ -36,20 +49,23 @@ def patch_worker() -> None:
     """Supply what the model runner and the layers expect of vLLM's CPU build."""
     from vllm import _cpu_ops
     from vllm.model_executor.layers import activation, utils
-    from vllm.model_executor.layers.fused_moe.experts import cpu_moe
+    from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method
+    from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
     from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
     from vllm.v1.worker import gpu_worker
     from vllm.v1.worker.cpu import sampler
 
-    from vllm_mixedq.host import batch_ops, experts, sampling_ops
+    from vllm_mixedq.host import batch_ops, delta_net, experts, sampling_ops
 
     for op in (*batch_ops.OPS, *sampling_ops.OPS):
         _replace(_cpu_ops, f"{op.__name__}_cpu", op)
     # vLLM's own sorts the whole vocabulary, or calls Triton when CUDA_VISIBLE_DEVICES is empty.
     _replace(sampler, "apply_top_k_top_p", sampling_ops.apply_top_k_top_p)
 
-    _replace(cpu_moe, "cpu_prepack_moe_weight", lambda weight, isa: weight.data)
-    _replace(cpu_moe, "cpu_fused_moe", experts.run_experts)
+    # vLLM's CPU experts know neither expert parallelism nor LoRA.
+    _replace(unquantized_fused_moe_method, "select_unquantized_moe_backend", experts.select_backend)
+    _replace(gdn_attention, "cpu_gdn_attention_core", delta_net.cpu_gdn_attention_core)
+    _replace(_cpu_ops, "causal_conv1d_weight_pack", lambda weight: weight.unsqueeze(1))
     # On a CPU with AMX, vLLM would pack small linear layers for a kernel that this wheel lacks.
     _replace(utils, "check_cpu_sgl_kernel", lambda *args: False)
 
@@ -67,6 +83,13 @@ def patch_compiler() -> None:
     from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 
     _replace(FixFunctionalizationPass, "__call__", lambda self, graph: None)
+
+
+def patch_ray_worker(actor_class: type) -> None:
+    """vLLM's actor asks Ray which accelerator it was given, and the executor has no setting for another actor."""
+    from vllm.v1.executor import ray_executor_v2
+
+    _replace(ray_executor_v2, "RayWorkerProc", actor_class)
 
 
 def _replace(owner: object, name: str, replacement: Any) -> None:

@@ -27,6 +27,8 @@ logger = init_logger("vllm.mixedq.host")
 class HostPlatform(CpuPlatform):
     """vLLM's CPU platform, less everything that needs its CPU build."""
 
+    ray_device_key = "CPU"
+
     def __init__(self) -> None:
         patches.patch_process()
 
@@ -50,6 +52,7 @@ class HostPlatform(CpuPlatform):
     def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
         from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 
+        patches.patch_config_check()
         compilation = vllm_config.compilation_config
         asked_to_compile = (
             compilation.backend != cls.get_compile_backend()
@@ -78,6 +81,11 @@ class HostPlatform(CpuPlatform):
                     "That suits trying a recipe, not serving traffic. MIXEDQ_HOST=off disables it."
                 )
 
+        if parallel.distributed_executor_backend == "ray":
+            from vllm_mixedq.host.ray_executor import HostRayExecutor
+
+            parallel.distributed_executor_backend = HostRayExecutor
+
         # The forward pass is synchronous, so there is nothing for the scheduler to overlap with.
         vllm_config.scheduler_config.async_scheduling = False
         vllm_config.compilation_config.cudagraph_capture_sizes = []
@@ -105,10 +113,22 @@ class HostPlatform(CpuPlatform):
         attn_selector_config: AttentionSelectorConfig,
         num_heads: int | None = None,
     ) -> str:
+        if attn_selector_config.use_sparse:
+            raise refusals.unsupported("sparse attention")
         if attn_selector_config.use_mla:
-            # Reached only on the meta device: `check_config` refuses to run such a model.
-            return super().get_attn_backend_cls(selected_backend, attn_selector_config, num_heads)
+            return "vllm_mixedq.host.latent_attention.HostLatentAttentionBackend"
         return "vllm_mixedq.host.attention.HostAttentionBackend"
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "vllm_mixedq.host.communicator.HostCommunicator"
+
+    @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "vllm_mixedq.host.lora.HostPunicaWrapper"
+
+    def is_sleep_mode_available(self) -> bool:
+        return True
 
     @classmethod
     def opaque_attention_op(cls) -> bool:

@@ -8,12 +8,16 @@ from typing import TYPE_CHECKING, Any
 from vllm.exceptions import VLLMValidationError
 
 from vllm_mixedq.errors import UnsupportedError
+from vllm_mixedq.host.paged_cache import FP8_TYPES
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.pooling_params import PoolingParams
     from vllm.sampling_params import SamplingParams
 
 USE_A_GPU = "Run this model on a GPU"
+
+DELTA_NET_MODELS = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 
 # The sampler's tables have these widths, and a longer list raises inside the worker, which ends the engine.
 MAX_LISTED_TOKENS = 1024
@@ -37,9 +41,13 @@ def check_config(config: VllmConfig) -> None:
         raise UnsupportedError(" ".join(messages))
 
 
-def check_request(inputs: dict[str, Any], params: SamplingParams) -> None:
+def check_request(inputs: dict[str, Any], params: SamplingParams | PoolingParams) -> None:
+    from vllm.sampling_params import SamplingParams
+
     if inputs["type"] == "multimodal" and any(inputs["mm_placeholders"].values()):
         raise UnsupportedRequestError(_message("image, audio or video input", "Send text only"))
+    if not isinstance(params, SamplingParams):
+        return
     if params.seed is not None and not -(2**63) <= params.seed < 2**63:
         raise UnsupportedRequestError(_message("a seed wider than 64 signed bits", "Pass a smaller one"))
     for name, count in (("max_tokens", params.max_tokens or 0), ("min_tokens", params.min_tokens)):
@@ -62,22 +70,26 @@ def _message(feature: str, fix: str) -> str:
 def _features(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
     """Each missing feature as (whether the config asks for it, its name, the fix)."""
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
-    offload = config.offload_config
+    offload, lora = config.offload_config, config.lora_config
+    dtype = str(model.dtype).removeprefix("torch.")
 
-    yield model.runner_type != "generate", f"{model.runner_type} models", USE_A_GPU
     yield model.is_encoder_decoder, "encoder-decoder models", USE_A_GPU
-    yield model.is_hybrid or model.is_attention_free, "Mamba or linear-attention layers", USE_A_GPU
-    yield model.use_mla, "multi-head latent attention (MLA)", USE_A_GPU
+    is_recurrent = model.is_hybrid or model.is_attention_free
+    yield (
+        is_recurrent and model.hf_text_config.model_type not in DELTA_NET_MODELS,
+        "Mamba layers, or linear attention other than Qwen's",
+        USE_A_GPU,
+    )
     yield model.rswa_window is not None, "sliding windows that keep the prompt in view", USE_A_GPU
 
     yield (
-        cache.cache_dtype not in ("auto", str(model.dtype).removeprefix("torch.")),
+        cache.cache_dtype not in ("auto", dtype, *FP8_TYPES),
         f"a KV cache in {cache.cache_dtype}",
-        f"Pass --kv-cache-dtype {str(model.dtype).removeprefix('torch.')}",
+        f"Pass --kv-cache-dtype {dtype} or fp8",
     )
     options = (
-        (config.speculative_config, "speculative decoding", "--speculative-config"),
-        (config.lora_config, "LoRA", "--enable-lora"),
+        (lora and config.compilation_config.mode, "LoRA in a compiled model", "--compilation-config"),
+        (lora and lora.fully_sharded_loras and model.is_moe, "fully sharded LoRA on experts", "--fully-sharded-loras"),
         (config.watermark_config, "watermarking", "--watermark-config"),
         (config.attention_config.backend, "a choice of attention backend", "--attention-backend"),
         (cache.kv_sharing_fast_prefill, "fast prefill over shared KV", "--kv-sharing-fast-prefill"),
@@ -85,9 +97,32 @@ def _features(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
         (config.ec_transfer_config, "encoder-cache transfer", "--ec-transfer-config"),
         (offload.uva.cpu_offload_gb, "weight offloading", "--cpu-offload-gb"),
         (offload.prefetch.offload_group_size, "weight prefetching", "--offload-group-size"),
-        (parallel.data_parallel_size > 1, "data parallelism", "--data-parallel-size"),
-        (parallel.enable_expert_parallel, "expert parallelism", "--enable-expert-parallel"),
-        (parallel.use_ray, "Ray workers", "--distributed-executor-backend"),
+        (parallel.data_parallel_backend == "ray", "data parallelism placed by Ray", "--data-parallel-backend"),
+        (parallel.enable_elastic_ep, "elastic expert parallelism", "--enable-elastic-ep"),
+        (
+            parallel.all2all_backend != "allgather_reducescatter",
+            f"the {parallel.all2all_backend} exchange between experts",
+            "--all2all-backend",
+        ),
     )
     for asked, feature, flag in options:
         yield asked, feature, f"Drop {flag}"
+    if config.speculative_config is not None:
+        for asked, variant in _speculation_variants(config):
+            yield asked, f"speculative decoding {variant}", "Drop that, or --speculative-config"
+
+
+def _speculation_variants(config: VllmConfig) -> Iterator[tuple[object, str]]:
+    model, parallel, draft = config.model_config, config.parallel_config, config.speculative_config
+    yield draft.method not in ("eagle", "mtp"), f"by {draft.method}, only by eagle or mtp"
+    yield draft.method == "mtp" and draft.use_multi_module_mtp(), "with several MTP modules"
+    yield draft.rejection_sample_method != "standard", f"with {draft.rejection_sample_method} rejection"
+    yield draft.draft_sample_method != "greedy", f"with {draft.draft_sample_method} drafts"
+    for option in ("parallel_drafting", "enable_adaptive_verification", "num_speculative_tokens_per_batch_size"):
+        yield getattr(draft, option), f"with {option}"
+    yield draft.draft_tensor_parallel_size not in (None, parallel.tensor_parallel_size), "with a TP size of its own"
+    yield parallel.pipeline_parallel_size > 1 or parallel.data_parallel_size > 1, "under pipeline or data parallelism"
+    yield model.is_hybrid or model.is_multimodal_model, "of a hybrid or multimodal model"
+    yield config.compilation_config.mode, "of a compiled model"
+    yield config.lora_config, "with LoRA"
+    yield model.return_sampling_mask, "with --return-sampling-mask"

@@ -23,12 +23,12 @@ def thread_count(config: VllmConfig) -> int:
     if "OMP_NUM_THREADS" in os.environ:
         return torch.get_num_threads()
     cores = min(torch.get_num_threads(), available_cpu_count())
-    return max(1, cores // config.parallel_config.local_world_size)
+    return max(1, cores // _local_ranks(config))
 
 
 def kv_cache_bytes(config: VllmConfig, layers: Collection[KVCacheLayerConfig]) -> int:
     """The size of one rank's KV cache: what the user asked for, or else a modest default."""
-    free = _free_memory() // config.parallel_config.local_world_size
+    free = _free_memory() // _local_ranks(config)
     asked = _asked_cache_bytes(config)
     if asked is None:
         # If this cannot hold one request, vLLM says so and names the longest that fits.
@@ -41,6 +41,11 @@ def kv_cache_bytes(config: VllmConfig, layers: Collection[KVCacheLayerConfig]) -
     return asked
 
 
+def _local_ranks(config: VllmConfig) -> int:
+    parallel = config.parallel_config
+    return parallel.local_world_size * max(1, parallel.data_parallel_size_local)
+
+
 def _asked_cache_bytes(config: VllmConfig) -> int | None:
     cache = config.cache_config
     if cache.kv_cache_memory_bytes is not None:
@@ -48,7 +53,7 @@ def _asked_cache_bytes(config: VllmConfig) -> int | None:
     if gibibytes := os.environ.get("VLLM_CPU_KVCACHE_SPACE"):
         return int(gibibytes) * GIB
     if cache.gpu_memory_utilization is not None:
-        share = cache.gpu_memory_utilization / config.parallel_config.local_world_size
+        share = cache.gpu_memory_utilization / _local_ranks(config)
         return int(psutil.virtual_memory().total * share) - psutil.Process().memory_info().rss
     return None
 

@@ -9,14 +9,15 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from vllm.config import CompilationMode
+from vllm.config import CompilationMode, get_layers_from_vllm_config
+from vllm.model_executor.layers.attention import Attention
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from vllm_mixedq.host import resources
+from vllm_mixedq.host import resources, sleep
 from vllm_mixedq.host.patches import patch_compiler, patch_worker
 from vllm_mixedq.host.refusals import unsupported
 
@@ -36,7 +37,7 @@ class HostWorker(Worker):
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )
         set_random_seed(self.model_config.seed)
-        self.model_runner = StandaloneCPUModelRunner(self.vllm_config, self.device)
+        self.model_runner = self._runner_class()(self.vllm_config, self.device)
         # Loading runs three full collections, a second each over all of vLLM. `shutdown` unfreezes.
         gc.freeze()
 
@@ -45,7 +46,8 @@ class HostWorker(Worker):
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         super().initialize_from_config(kv_cache_config)
-        if not all(cache.transpose(1, 2).is_contiguous() for cache in self.model_runner.kv_caches):
+        layers = get_layers_from_vllm_config(self.vllm_config, Attention).values()
+        if not all(layer.kv_cache.transpose(1, 2).is_contiguous() for layer in layers if layer.kv_cache.numel()):
             raise unsupported("a KV cache with padded pages")
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
@@ -64,12 +66,37 @@ class HostWorker(Worker):
         with self._compiler_stance():
             return super().execute_model(*args, **kwargs)
 
+    def execute_dummy_batch(self) -> None:
+        """An idle data-parallel rank still serves its experts to the others. It has no attention to compute."""
+        with self._compiler_stance():
+            self.model_runner._dummy_run(1, skip_attn=True, is_profile=True, num_active_loras=0)
+
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
         with torch.compiler.set_stance("force_eager"):
             return super().sample_tokens(*args, **kwargs)
 
     def sleep(self, level: int = 1) -> None:
-        raise unsupported("sleep mode", "Stop the engine instead")
+        """Level 1 would move the weights to the CPU, where they are. Level 2 drops them, until a reload."""
+        sleep.release(self.model_runner.kv_caches)
+        if level == 2:
+            model = self.model_runner.model
+            dropped, parameters = self._discardable_parameters(model), self._get_sleep_parameters(model).values()
+            sleep.release(parameter for parameter in parameters if parameter.untyped_storage().data_ptr() in dropped)
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        """Released memory comes back as it is written."""
+
+    def discard(self, tags: tuple[str, ...]) -> None:
+        if set(tags) - {"kv_cache"}:
+            raise unsupported(f"discarding {', '.join(tags)}", "Sleep at level 2 instead")
+        sleep.release(self.model_runner.kv_caches)
+
+    def _runner_class(self) -> type[StandaloneCPUModelRunner]:
+        if self.speculative_config is None:
+            return StandaloneCPUModelRunner
+        from vllm_mixedq.host.speculation import SpeculatingRunner
+
+        return SpeculatingRunner
 
     def _compiler_stance(self) -> Any:
         # vLLM wraps small helpers in torch.compile whatever the mode. Each would stall the first request that
