@@ -11,21 +11,31 @@ from vllm_mixedq.errors import CheckpointError, MixedqError, RecipeError, Unsupp
 if TYPE_CHECKING:
     from vllm_mixedq.engine.explain import explain
     from vllm_mixedq.kernels.module import QuantizedLinear, quantize_linear
+    from vllm_mixedq.planner.evaluation import Evaluation, evaluate
+    from vllm_mixedq.planner.planning import Plan, plan
 
 __version__ = "0.1.0"
 __all__ = [
     "CheckpointError",
+    "Evaluation",
     "MixedqError",
+    "Plan",
     "QuantizedLinear",
     "RecipeError",
     "UnsupportedError",
+    "evaluate",
     "explain",
+    "plan",
     "quantize_linear",
     "register",
 ]
 
 _LAZY_NAMES = {
     "explain": "engine.explain",
+    "Evaluation": "planner.evaluation",
+    "evaluate": "planner.evaluation",
+    "Plan": "planner.planning",
+    "plan": "planner.planning",
     "QuantizedLinear": "kernels.module",
     "quantize_linear": "kernels.module",
 }

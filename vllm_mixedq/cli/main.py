@@ -4,16 +4,15 @@ It uses argparse and imports each command's code only when that runs: `explain -
 """
 
 import argparse
-import contextlib
-import gc
 import json
-import logging
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NoReturn, TypeVar
 
 from vllm_mixedq import __version__
+from vllm_mixedq.cli import plan
+from vllm_mixedq.cli.quiet import quiet_libraries
 from vllm_mixedq.errors import MixedqError
 
 T = TypeVar("T")
@@ -26,7 +25,7 @@ def explain(options: argparse.Namespace) -> int:
     from vllm_mixedq.cli.explain_text import render
     from vllm_mixedq.engine import explain as api
 
-    with _quiet_libraries():
+    with quiet_libraries():
         explanation = api.explain(
             options.model,
             options.recipe,
@@ -41,7 +40,7 @@ def explain(options: argparse.Namespace) -> int:
 
 def tune(options: argparse.Namespace) -> int:
     """Search launch configurations for the model's layer shapes on this machine. It resumes if it is stopped."""
-    with _quiet_libraries():
+    with quiet_libraries():
         from vllm_mixedq.engine.tune import tuner_for
 
         tuner = tuner_for(options.model, options.recipe, options.tp, options.trust_remote_code)
@@ -61,7 +60,7 @@ def tune(options: argparse.Namespace) -> int:
 
 def doctor(options: argparse.Namespace) -> int:
     """Check every kernel on this machine, and print a report for a bug ticket. It exits 1 if a check fails."""
-    with _quiet_libraries():
+    with quiet_libraries():
         from vllm_mixedq.cli.kernel_text import failures, render_checkup
         from vllm_mixedq.engine.doctor import Doctor
 
@@ -84,6 +83,13 @@ def _parser() -> argparse.ArgumentParser:
         text = run.__doc__
         command = commands.add_parser(run.__name__, parents=parents, help=text, description=text, allow_abbrev=False)
         command.set_defaults(run=run)
+    for name, run, add_arguments in (
+        ("plan", plan.plan, plan.add_plan_arguments),
+        ("eval", plan.evaluate, plan.add_eval_arguments),
+    ):
+        command = commands.add_parser(name, help=run.__doc__, description=run.__doc__, allow_abbrev=False)
+        command.set_defaults(run=run)
+        add_arguments(command)
     add = commands.choices["explain"].add_argument
     add("--target", metavar="sm80", help="cpu, or sm75 to sm121; by default the recipe's, or this machine")
     add("--layer", metavar="NAME", action="append", default=[], help="resolve only this name; repeat it for more")
@@ -95,22 +101,6 @@ def _with_progress(items: Iterable[T], total: int, label: str) -> Iterable[T]:
     from tqdm import tqdm
 
     return tqdm(items, label, total, unit="trial", disable=not total, mininterval=0.1 if sys.stderr.isatty() else 10)
-
-
-@contextlib.contextmanager
-def _quiet_libraries() -> Iterator[None]:
-    """Keep standard output for the result, since vLLM logs there, and standard error for what needs doing."""
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "CRITICAL")
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    logging.getLogger("torch.utils.cpp_extension").addFilter(lambda record: "No CUDA runtime" not in str(record.msg))
-    # Importing vLLM makes millions of objects that all live on, and collecting among them takes seconds.
-    thresholds = gc.get_threshold()
-    gc.set_threshold(100_000)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 def main() -> NoReturn:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from vllm_mixedq.numerics.quantizer import require_finite
 from vllm_mixedq.planner import extras, weights
 from vllm_mixedq.planner.files import Files
 from vllm_mixedq.planner.modules import InputRounding, Matrix
+from vllm_mixedq.planner.outline import Outline, UnitOutline
 from vllm_mixedq.planner.skeleton import Skeleton
 from vllm_mixedq.planner.units import Plans, Unit
 from vllm_mixedq.recipes import roles
@@ -88,6 +90,19 @@ class Model:
     def units_in(self, block: int | None) -> list[Unit]:
         return [unit for unit in self.units if unit.block == block]
 
+    def outline(self) -> Outline:
+        units = [UnitOutline(unit.name, unit.block, unit.layer) for unit in self.units]
+        others = sum(parameter.numel() for parameter in self.network.parameters())
+        # Transformers builds a multimodal model's language part alone, and vLLM its towers too.
+        keys = {name: key for key, name in self._skeleton.on_disk.items()}
+        built = self.network.state_dict().keys()
+        unbuilt = (
+            info for name, info in self.files.tensors.items() if _is_in_tower(name) and keys.get(name) not in built
+        )
+        others += sum(math.prod(info.shape) for info in unbuilt)
+        active = getattr(self.config, "num_experts_per_tok", None) or 0
+        return Outline(units, 2 * others, self.is_tied, self._skeleton.served_dtype, active)
+
     def resolver(self, recipe: Recipe, target: Target) -> Resolver:
         return Resolver(recipe, self.files.checkpoint, Machine(target, target, {}, True))
 
@@ -110,11 +125,16 @@ class Model:
                     _put(module, name, (self._read_other(f"{path}.{name}", old) if is_read else old).to(device))
         for unit in self.units_in(block):
             for matrix in unit.matrices:
-                is_shared = matrix is self.head and self.is_tied and self.plans[matrix][0].weight is None
-                weight = self.embedding.weight if is_shared else self.read(matrix, device)
-                matrix.weight = weights.served_weight(weight, self.plans[matrix]).to(self.dtype)
+                if matrix is self.head and self._shares_the_embedding():
+                    matrix.weight = self.embedding.weight
+                else:
+                    matrix.weight = weights.served_weight(self.read(matrix, device), self.plans[matrix]).to(self.dtype)
             self._set_inputs(unit, device)
         self._skeleton.embedding_module.weight = self.embedding.weight
+
+    def _shares_the_embedding(self) -> bool:
+        (head,), (embedding,) = self.plans[self.head], self.plans[self.embedding]
+        return self.is_tied and (head.weight, head.rounding) == (embedding.weight, embedding.rounding)
 
     def move(self, block: int | None, device: torch.device) -> None:
         """Move a block that is loaded. The meta device frees it."""
@@ -140,13 +160,13 @@ class Model:
                 self.load(block)
 
     @contextlib.contextmanager
-    def loaded(self, block: int | None) -> Iterator[None]:
+    def loaded(self, block: int | None, device: torch.device | None = None) -> Iterator[None]:
         """Hold a block for a while. One that was loaded before stays so."""
         if block in self._devices:
             yield
             return
         try:
-            self.load(block)
+            self.load(block, device)
             yield
         finally:
             self.unload(block)

@@ -20,7 +20,8 @@ class Skeleton:
 
     def __init__(self, files: Files, dtype: torch.dtype, trust_remote_code: bool) -> None:
         self._files = files
-        self.network = _build(files, dtype, trust_remote_code)
+        self.network, served = _build(files, dtype, trust_remote_code)
+        self.served_dtype = served
         self.config = self.network.config.get_text_config()
         self.prefix, self.layers = self._decoder_layers()
         self.on_disk = self._names_on_disk()
@@ -125,7 +126,7 @@ class Skeleton:
                 triples = zip(_EXPERT_LEAVES[0][own], shapes, sources, strict=True)
                 experts.append([Matrix(f"{name}.{number}.{leaf}", *shape, source) for leaf, shape, source in triples])
         self.network.set_submodule(path, Experts(stacked, experts))
-        return units.expert_units(name, experts, block)
+        return units.expert_units(name, experts, block, self._files.checkpoint.tensors)
 
     def _stacked_tensor(self, key: str) -> str:
         if key in self.on_disk:
@@ -135,12 +136,14 @@ class Skeleton:
         raise self.missing(key)
 
 
-def _build(files: Files, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+def _build(files: Files, dtype: torch.dtype, trust_remote_code: bool) -> tuple[Any, str]:
+    """Also return the 16-bit type that the config asks for."""
     from accelerate import init_empty_weights
     from transformers import AutoConfig, AutoModelForCausalLM
 
     try:
         config = AutoConfig.from_pretrained(files.folder, trust_remote_code=trust_remote_code)
+        served = "float16" if config.dtype in (torch.float16, "float16") else "bfloat16"
         # Buffers, such as rotary frequencies, are computed and not stored, so they are built for real.
         with init_empty_weights(include_buffers=False):
             network = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
@@ -150,4 +153,4 @@ def _build(files: Files, dtype: torch.dtype, trust_remote_code: bool) -> Any:
         raise CheckpointError(
             f"Transformers cannot build {quoted(files.source)} as a language model ({cause}). {fix}"
         ) from None
-    return network.eval().requires_grad_(False)
+    return network.eval().requires_grad_(False), served

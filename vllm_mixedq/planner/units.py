@@ -6,39 +6,24 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from vllm_mixedq.planner.modules import Matrix
+from vllm_mixedq.planner.outline import UnitOutline
+from vllm_mixedq.recipes.experts import ExpertSizes, expert_layers
 from vllm_mixedq.recipes.headers import TensorIndex
 from vllm_mixedq.recipes.layers import Layer, Shard, usual_layer
 from vllm_mixedq.recipes.plans import ShardPlan
 from vllm_mixedq.recipes.resolver import Resolver
-from vllm_mixedq.recipes.roles import protection_of
 
 Plans = dict[Matrix, tuple[ShardPlan, ...]]
 """A matrix has one plan, or one for each run of `plan.shard.rows` rows if it is fused on disk."""
 
 
 @dataclass(frozen=True, eq=False)
-class Unit:
-    """What shares one scheme: QKV, gate and up, a lone matrix, or one side of all of a layer's experts."""
-
-    name: str
-    block: int | None
-    """The decoder layer that holds it. The embedding and the head are in none."""
+class Unit(UnitOutline):
     matrices: tuple[Matrix, ...]
-    layers: tuple[Layer, ...]
-    """What the resolver is asked. Their shards, in order, cover the matrices' rows, in order."""
-    num_experts: int = 0
-
-    @property
-    def num_weights(self) -> int:
-        return sum(matrix.rows * matrix.cols for matrix in self.matrices)
-
-    @property
-    def is_protected(self) -> bool:
-        """Whether a catch-all rule leaves it as stored."""
-        return protection_of(*self.layers[0].shards[0].names, kind=self.layers[0].kind) is not None
+    """The layer's shards, in order, cover their rows, in order."""
 
     def resolve(self, resolver: Resolver) -> Plans:
-        shards = (shard for layer in self.layers for shard in resolver.resolve(layer).shards)
+        shards = iter(resolver.resolve(self.layer).shards)
         return {matrix: tuple(_covering(shards, matrix.rows)) for matrix in self.matrices}
 
 
@@ -50,8 +35,9 @@ def _covering(shards: Iterator[ShardPlan], rows: int) -> Iterator[ShardPlan]:
 
 
 def lone_unit(matrix: Matrix, path: str, block: int | None, kind: str | None = None) -> Unit:
-    shard = Shard(_names(matrix.name, path), matrix.rows, matrix.rows)
-    return Unit(matrix.name, block, (matrix,), (Layer(path, (shard,), (), False, matrix.cols, matrix.cols, kind),))
+    tied_to = matrix.source.module if matrix.source.module != matrix.name else None
+    shard = Shard(_names(matrix.name, path), matrix.rows, matrix.rows, stored_in=tied_to)
+    return Unit(matrix.name, block, Layer(path, (shard,), (), False, matrix.cols, matrix.cols, kind), (matrix,))
 
 
 def linear_units(matrices: dict[str, Matrix], block: int, tensors: TensorIndex, config: Any) -> list[Unit]:
@@ -79,27 +65,17 @@ def linear_units(matrices: dict[str, Matrix], block: int, tensors: TensorIndex, 
             continue
         fused_names = _names(layer.name, first_path) if layer.fused_names else ()
         layer = replace(layer, shards=tuple(shards), fused_names=fused_names, cols=first.cols, local_cols=first.cols)
-        units.append(Unit(layer.name, block, tuple(members), (layer,)))
+        units.append(Unit(layer.name, block, layer, tuple(members)))
     return units
 
 
-def expert_units(name: str, experts: Sequence[Sequence[Matrix]], block: int) -> list[Unit]:
-    """`name` is `<layer>.experts`."""
-    spellings = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
-    leaves = list(spellings)[-len(experts[0]) :]
-    units = []
-    for side, own in (("gate_up_proj", slice(-1)), ("down_proj", slice(-1, None))):
-        layers = []
-        for number, matrices in enumerate(experts):
-            shards = []
-            for leaf, matrix in zip(leaves[own], matrices[own], strict=True):
-                names = matrix.source.module, f"{name}.{number}.{leaf}", f"{name}.{number}.{spellings[leaf]}"
-                shards.append(Shard(tuple(dict.fromkeys(names)), matrix.rows, matrix.rows))
-            cols = matrices[own][0].cols
-            layers.append(Layer(name, tuple(shards), (f"{name}.{side}", name), False, cols, cols))
-        members = tuple(matrix for matrices in experts for matrix in matrices[own])
-        units.append(Unit(f"{name}.{side}", block, members, tuple(layers), len(experts)))
-    return units
+def expert_units(name: str, experts: Sequence[Sequence[Matrix]], block: int, tensors: TensorIndex) -> list[Unit]:
+    """`name` is `<layer>.experts`, and each expert's last matrix is its down projection."""
+    down = experts[0][-1]
+    sizes = ExpertSizes(down.rows, down.cols, down.cols)
+    layers = expert_layers(name, range(len(experts)), tensors, sizes, is_gated=len(experts[0]) == 3)
+    sides = tuple(matrix for expert in experts for matrix in expert[:-1]), tuple(expert[-1] for expert in experts)
+    return [Unit(layer.name, block, layer, matrices) for layer, matrices in zip(layers, sides, strict=True)]
 
 
 def _names(name: str, path: str) -> tuple[str, ...]:

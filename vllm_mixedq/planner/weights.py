@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from vllm_mixedq.errors import CheckpointError, UnsupportedError, quoted
-from vllm_mixedq.numerics.quantizer import quantize, require_finite
+from vllm_mixedq.kernels.cpu_quantizer import quantize
+from vllm_mixedq.numerics.quantizer import require_finite
 from vllm_mixedq.numerics.stored import StoredModule
 from vllm_mixedq.numerics.weights import dequantize
 from vllm_mixedq.planner.files import Files

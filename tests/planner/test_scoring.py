@@ -1,0 +1,145 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from vllm_mixedq import evaluate, plan
+from vllm_mixedq.planner import memory, scoring, sensitivity
+from vllm_mixedq.planner.data_free import is_picked_block
+from vllm_mixedq.planner.memory import Free, Needs, choose_layout
+from vllm_mixedq.planner.model import Model
+
+GIB = 1 << 30
+
+
+def scored(model, text, path, **arguments):
+    settings = {"menu": "int4_g32,fp8_block", "target": "sm90", "windows": 4, "length": 16} | arguments
+    plan(model, bits=6, data=text, scores=path, **settings)
+    return json.loads(Path(path).read_text())["damage"]
+
+
+@pytest.mark.parametrize(
+    ("model", "recipe"),
+    [
+        ("dense", {"weight": "int5_g32_zp"}),
+        ("dense", {"weight": "int4_g64", "rounding": "clip", "hadamard": True}),
+        ("dense", {"weight": "int8_channel", "input": "int8_token"}),
+        ("dense", {"weight": "fp8_block"}),
+        ("sparse", {"weight": "int5_g32_zp", "ignore": ["self_attn", "layers.0"]}),
+    ],
+)
+def test_predicted_kl_is_near_measured(model, recipe, text, request):
+    model, common = request.getfixturevalue(model), {"target": "sm90", "data": text, "windows": 16, "length": 32}
+    planned = plan(model, bits=16, menu=recipe["weight"], recipe=recipe, **common)
+    assert planned.predicted_kl == pytest.approx(evaluate(model, planned.recipe, **common).kl, rel=0.25)
+
+
+def test_sampled_rows_stand_for_all():
+    importance = torch.randn(1000, generator=torch.Generator().manual_seed(0)).mul(2).exp()
+    rows, stands_for = sensitivity.sample_rows(importance, 50)
+    assert len(rows.unique()) == 50
+    assert stands_for[rows == importance.argmax()] == 1
+    assert float(importance[rows] @ stands_for) == pytest.approx(float(importance.sum()), rel=1e-4)
+
+
+def test_gptq_is_predicted_to_cancel_only_what_correlated_inputs_allow():
+    generator = torch.Generator().manual_seed(0)
+    noise, errors = torch.randn(4000, 32, generator=generator), torch.randn(500, 32, generator=generator)
+    for x, least, most in ((noise, 0.97, 1.02), (noise + 3 * noise[:, :1], 0.1, 0.2)):
+        left = (errors @ sensitivity.error_feedback([x]) @ x.T).square().sum() / (errors @ x.T).square().sum()
+        assert least < left < most
+
+
+@pytest.mark.parametrize("model", ["dense", "sparse"])
+def test_every_memory_mode_gives_the_same_scores(model, text, tmp_path, request, monkeypatch):
+    model = request.getfixturevalue(model)
+    most_held, load = {}, Model.load
+
+    def counting_load(self, *arguments):
+        load(self, *arguments)
+        most_held[mode] = max(most_held.get(mode, 0), len(self._devices))
+
+    monkeypatch.setattr(Model, "load", counting_load)
+    # With no GPUs, `multi_gpu` is given two devices that are both the CPU.
+    monkeypatch.setattr(memory, "free_memory", lambda device: Free(GIB, [GIB, GIB]))
+    results = []
+    for mode in ("full", "multi_gpu", "low_memory", "offload"):
+        results.append(scored(model, text, tmp_path / mode, memory=mode))
+    assert all(result == results[0] for result in results)
+    assert most_held["offload"] == most_held["low_memory"] == 1 < most_held["full"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == sorted(most_held)
+
+
+@pytest.mark.parametrize(
+    ("asked", "host", "cards", "mode", "why"),
+    [
+        ("auto", 40, [], "full", "needs 35.00 GiB, and 40.00 GiB can be used"),
+        ("auto", 25, [], "low_memory", "as it is stored it needs 20.00 GiB"),
+        ("auto", 18, [], "offload", "of the host's 18.00 GiB"),
+        ("auto", 1, [40, 40], "full", "on the first GPU"),
+        ("auto", 1, [24, 24], "multi_gpu", "24.00 GiB can be used"),
+        ("auto", 18, [12, 12], "low_memory", "17.00 GiB of the host's"),
+        ("multi_gpu", 1, [40], "full", "fewer than two GPUs"),
+        ("multi_gpu", 1, [12, 12], "offload", "the GPUs together are too small"),
+        ("offload", 99, [], "offload", "as asked"),
+    ],
+)
+def test_the_mode_follows_free_memory(asked, host, cards, mode, why):
+    needs = Needs(outside=2 * GIB, layers=[GIB] * 32, working=GIB, as_stored=17 * GIB)
+    layout = choose_layout(asked, needs, Free(host * GIB, [card * GIB for card in cards]), "cuda")
+    assert layout.mode == mode
+    assert why in layout.why
+    if mode == "multi_gpu":
+        numbers = [device.index for device in layout.devices]
+        assert numbers == sorted(numbers)
+        assert len(numbers) == 32
+        assert numbers.count(0) + 3 <= 24 >= numbers.count(1) + 1
+
+
+def test_a_stopped_run_resumes_with_the_same_scores(dense, text, tmp_path, monkeypatch):
+    whole = scored(dense, text, tmp_path / "whole")
+    predict, blocks = sensitivity.predict, []
+
+    def interrupted(unit, *arguments):
+        blocks.append(unit.block)
+        if len(blocks) == 6:
+            raise KeyboardInterrupt
+        return predict(unit, *arguments)
+
+    monkeypatch.setattr(scoring, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(sensitivity, "predict", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        scored(dense, text, tmp_path / "scores")
+    assert not (tmp_path / "scores").exists()
+    assert scored(dense, text, tmp_path / "scores") == whole
+    assert blocks[6:] == [1] * 4 + [0] * 4
+    assert not (tmp_path / "scores.resume").exists()
+
+
+def test_a_wider_menu_adds_to_saved_scores(dense, text, tmp_path):
+    scored(dense, text, tmp_path / "grown", menu="int4_g32")
+    assert scored(dense, text, tmp_path / "grown") == scored(dense, text, tmp_path / "at once")
+
+
+def test_k_quant_picks_llama_cpps_layers(dense):
+    assert [n for n in range(32) if is_picked_block(n, 32)] == [
+        0,
+        1,
+        2,
+        3,
+        6,
+        9,
+        12,
+        15,
+        18,
+        21,
+        24,
+        27,
+        28,
+        29,
+        30,
+        31,
+    ]
+    schemes = plan(dense, bits=4.67, menu="int4_g32,int6_g32", strategy="k_quant_down", target="sm80").schemes
+    assert [unit for unit, scheme in schemes.items() if scheme == "int6_g32"] == ["model.layers.2.mlp.down_proj"]

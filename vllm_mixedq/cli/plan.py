@@ -1,0 +1,121 @@
+"""`mixedq plan` and `mixedq eval`."""
+
+import argparse
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from vllm_mixedq.cli.quiet import quiet_libraries
+from vllm_mixedq.errors import MixedqError, printable
+
+_TARGET = "cpu, or sm75 to sm121; by default the recipe's, or this machine"
+_DATA = "text, JSON Lines, chat messages or Parquet; by default the model writes its own"
+
+
+def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a hub id or a folder")
+    add("-o", "--output", metavar="FILE", required=True, help="where to write the recipe")
+    budget = parser.add_mutually_exclusive_group(required=True).add_argument
+    budget("--bits", metavar="B", type=float, help="stored bits a weight, scales included")
+    budget("--size", metavar="20GiB", help="the size of all the model's weights")
+    budget("--max-kl", metavar="X", type=float, help="the smallest plan whose predicted KL is at most this")
+    budget("--speedup", metavar="X", type=float, help="of the linear layers' decoding, over 16 bits")
+    add("--recipe", metavar="R", help="a recipe to start from; its rules are locked")
+    add("--menu", metavar="A,B", help="the weight schemes to choose from; by default 3 to 8 bits, FP8 and none")
+    add("--rounding", metavar="rtn|clip|gptq", help="the rounding that will ship; by default the recipe's, or rtn")
+    add("--target", metavar="sm80", help=_TARGET)
+    add("--portable", action="store_true", help="choose only what stock vLLM loads after `mixedq quantize`")
+    add("--strategy", metavar="kl", help="or, with no data: snr, iqe, their _relative forms, k_quant_down or _mixed")
+    _add_text_arguments(parser, "calibrate", 8, 256)
+    add("--memory", metavar="auto", help="or full, multi_gpu, low_memory or offload, which give the same scores")
+    add("--scores", metavar="FILE", help="where the scores are kept; by default in the cache")
+    add("--plot", metavar="FILE", help="draw the plan as .png, .svg or .pdf")
+    add("--force", action="store_true", help="replace files that exist")
+    add("--trust-remote-code", action="store_true", help="let the model's own Python code run")
+
+
+def add_eval_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a hub id or a folder")
+    add("--recipe", metavar="R", help="a file, a weight name, or an inline mapping")
+    add("--base", metavar="MODEL", help="what to compare with; by default MODEL as it is stored")
+    add("--target", metavar="sm80", help=_TARGET)
+    _add_text_arguments(parser, "evaluate", 16, 512)
+    add("--json", action="store_true", help="print JSON")
+    add("--trust-remote-code", action="store_true", help="let the model's own Python code run")
+
+
+def _add_text_arguments(parser: argparse.ArgumentParser, verb: str, windows: int, length: int) -> None:
+    parser.add_argument("--data", metavar="FILE", help=_DATA)
+    parser.add_argument("--windows", metavar="N", type=int, help=f"windows of text to {verb} on (default {windows})")
+    parser.add_argument("--length", metavar="N", type=int, help=f"tokens in a window (default {length})")
+
+
+def plan(options: argparse.Namespace) -> int:
+    """Find the recipe with the least damage for a size, quality or speed budget."""
+    from vllm_mixedq.planner import output, planning
+
+    path, picture = Path(options.output).expanduser(), options.plot
+    _require_distinct(options)
+    output.require_writable(path, options.force)
+    if picture is not None:
+        from vllm_mixedq.planner.plot import require_drawable
+
+        require_drawable(Path(picture).expanduser(), options.force)
+    with quiet_libraries():
+        result = planning.plan(**_given(options, "output", "plot"), say=_say)
+    result.save(path, force=options.force)
+    if picture is not None:
+        result.plot(picture, force=options.force)
+    for warning in result.warnings:
+        _say(f"warning: {warning}")
+    print(*map(printable, [*result.summary, f"wrote {path}" + (f" and {picture}" if picture else "")]), sep="\n")
+    return 0
+
+
+def evaluate(options: argparse.Namespace) -> int:
+    """Measure a recipe's or a quantized checkpoint's KL from the base model, its perplexity and its true bits."""
+    with quiet_libraries():
+        from vllm_mixedq.planner import evaluation
+
+        result = evaluation.evaluate(**_given(options, "json"))
+    for warning in result.warnings:
+        _say(f"warning: {warning}")
+    if options.json:
+        print(json.dumps(result.to_dict(), indent=1))
+        return 0
+    from vllm_mixedq.engine.summary import format_bytes, format_table
+
+    error = "" if result.kl_se is None else f" +- {result.kl_se:.2g}"
+    rows = [
+        ("KL", f"{result.kl:.4g}{error}, over {result.tokens:,} tokens, on {result.target}"),
+        ("top-1", f"{result.top1:.1%} the same as the base"),
+        ("perplexity", f"{result.ppl:.3f}, and {result.base_ppl:.3f} for the base"),
+        ("bits", f"{result.bits:.3f} a weight, and {format_bytes(result.total_bytes)} in all"),
+    ]
+    print(*format_table(rows, num_right_aligned=0), sep="\n")
+    return 0
+
+
+def _given(options: argparse.Namespace, *left_out: str) -> dict[str, Any]:
+    """The flags are named as the API's arguments are, and it has the defaults."""
+    return {
+        name: value for name, value in vars(options).items() if value is not None and name not in ("run", *left_out)
+    }
+
+
+def _require_distinct(options: argparse.Namespace) -> None:
+    """The recipe that a plan starts from may be replaced by the plan, which keeps its rules. Nothing else may."""
+    flags: dict[str, str] = {}
+    for flag in ("data", "scores", "plot", "output"):
+        if (path := getattr(options, flag)) is not None:
+            other = flags.setdefault(os.path.realpath(os.path.expanduser(path)), flag)
+            if other != flag:
+                raise MixedqError(f"--{other} and --{flag} are both {printable(path)}. Give each a file of its own.")
+
+
+def _say(text: str) -> None:
+    print(printable(text), file=sys.stderr)
