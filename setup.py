@@ -30,6 +30,7 @@ X86_SOURCES = {
     "csrc/cpu/form_avx2.cpp": AVX2,
     "csrc/cpu/form_avx512.cpp": AVX512,
     "csrc/cpu/form_avx512_vnni.cpp": [*AVX512, "-mavx512vnni"],
+    "csrc/cpu/form_avx2_zen.cpp": AVX2,
     "csrc/cpu/form_avx512_bf16.cpp": [*AVX512, "-mavx512bf16", "-mavx512vbmi"],
 }
 CPU_SOURCES = (X86_SOURCES if platform.machine().lower() in ("x86_64", "amd64") else {}) | PORTABLE_SOURCES

@@ -1,10 +1,12 @@
-// The three ways to multiply, and how each takes its input. An arithmetic has:
+// The ways to multiply, and how each takes its input. An arithmetic has:
 //
 //   Operand      the type of x; a lane multiplies the `4 / sizeof(Operand)` columns that fill 32 bits
 //   Vector       decoded weights, and sums
 //   kTileRows    rows of x whose sums fit in registers
 //   kRunCols     columns after which `widened` must empty the sums
-//   pack         turns a segment of a row of x into operands
+//   pack         turns a segment of a row of x into operands, with a `Note` if `kScalesInput`
+//   dot          adds to sums the products of weights and operands
+//   put_in_order sorts the rows of two vectors of sums, if the decoder shuffled them
 #pragma once
 
 #include "plan.h"
@@ -12,7 +14,7 @@
 namespace mixedq {
 namespace {
 
-// What integer operands stand for: each is multiplied by `scale`. Their `sum` takes out the weights' zero points.
+// Each operand stands for itself times `scale`. The `sum` of integer ones takes out the weights' zero points.
 struct Note {
   float scale;
   int32_t sum;
@@ -58,13 +60,22 @@ MIXEDQ_INLINE Ints clamped(Ints values, int32_t largest) {
   return minimum(maximum(values, broadcast(-largest - 1)), broadcast(largest));
 }
 
-struct FloatArithmetic {
+struct Defaults {
+  static constexpr bool kIsInteger = false, kScalesInput = false;
+  static constexpr int kRunCols = kSegmentCols;
+
+  template <class Vector>
+  static MIXEDQ_INLINE void put_in_order(Vector&, Vector&) {}
+};
+
+struct FloatArithmetic : Defaults {
   using Operand = float;
   using Vector = Floats;
-  static constexpr bool kIsInteger = false;
-  static constexpr int kTileRows = kFloatTileRows, kRunCols = kSegmentCols;
+  static constexpr int kTileRows = kFloatTileRows;
 
-  static MIXEDQ_INLINE Floats dot(Floats sum, Floats weights, const float* x) { return fma(weights, broadcast(*x), sum); }
+  static MIXEDQ_INLINE Floats dot(Floats sum, Floats weights, const float* x) {
+    return fma(weights, broadcast(*x), sum);
+  }
 
   static void pack(const InputRow& row, const Segment& segment, int, float* to, Note*) {
     row.read(segment, reinterpret_cast<Floats*>(to));
@@ -73,11 +84,11 @@ struct FloatArithmetic {
 
 // x as 16-bit integers, with a power of two for each segment. That is exact for a bf16 value within 2^7 of the
 // segment's largest, and the rest move by at most 2^-15 of the largest. A second digit makes that 2^-29.
-struct WordArithmetic {
+struct WordArithmetic : Defaults {
   using Operand = int16_t;
   using Vector = Ints;
-  static constexpr bool kIsInteger = true;
-  static constexpr int kTileRows = kIntegerTileRows, kRunCols = kSegmentCols, kDigitBits = 14;
+  static constexpr bool kIsInteger = true, kScalesInput = true;
+  static constexpr int kTileRows = kIntegerTileRows, kDigitBits = 14;
 
   static MIXEDQ_INLINE Ints dot(Ints sum, Ints weights, const int16_t* x) {
     return dot_words(sum, weights, broadcast(load<int32_t>(x)));
@@ -113,10 +124,10 @@ struct WordArithmetic {
 
 // For int8_token. Without VNNI the sums have 16 bits, which hold only so many products of codes up to `kLargestCode`.
 template <int kLargestCode>
-struct ByteArithmetic {
+struct ByteArithmetic : Defaults {
   using Operand = int8_t;
   using Vector = Ints;
-  static constexpr bool kIsInteger = true;
+  static constexpr bool kIsInteger = true, kScalesInput = true;
   static constexpr int kTileRows = kIntegerTileRows;
   static constexpr int kRunCols = kHasVnni ? kSegmentCols : 32;
   static_assert(kHasVnni || kRunCols / 2 * kLargestCode * 128 <= INT16_MAX);

@@ -17,7 +17,7 @@ Form detect_best_form() {
   if (!has_f16c || !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return kPortable;
   if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
       !__builtin_cpu_supports("avx512vl")) {
-    return kAvx2;
+    return __builtin_cpu_is("amd") ? kAvx2Zen : kAvx2;
   }
   if (!__builtin_cpu_supports("avx512vnni")) return kAvx512;
   return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi") ? kAvx512Bf16 : kAvx512Vnni;
@@ -27,8 +27,8 @@ Form detect_best_form() {
 }
 
 #ifdef __x86_64__
-Multiply* const kMultiply[] = {multiply_portable, multiply_avx2, multiply_avx512, multiply_avx512_vnni,
-                               multiply_avx512_bf16};
+Multiply* const kMultiply[] = {multiply_portable, multiply_avx2,        multiply_avx2_zen,
+                               multiply_avx512,   multiply_avx512_vnni, multiply_avx512_bf16};
 Quantize* const kQuantize[] = {quantize_portable, quantize_avx2};
 #else
 Multiply* const kMultiply[] = {multiply_portable};

@@ -6,11 +6,10 @@
 namespace mixedq {
 namespace {
 
-struct Bf16Arithmetic {
+struct Bf16Arithmetic : Defaults {
   using Operand = uint16_t;
   using Vector = Floats;
-  static constexpr bool kIsInteger = false;
-  static constexpr int kTileRows = kFloatTileRows, kRunCols = kSegmentCols;
+  static constexpr int kTileRows = kFloatTileRows;
 
   static MIXEDQ_INLINE Floats dot(Floats sum, Floats weights, const uint16_t* x) {
     return _mm512_dpbf16_ps(sum, (__m512bh)weights, (__m512bh)broadcast(load<int32_t>(x)));
@@ -59,7 +58,8 @@ struct Bf16Decoder {
     MIXEDQ_EACH(pair, 2) {
       // Bytes interleave within 128-bit lanes, so each lane is given four rows from each half of the panel.
       const __m512i order = {0, 4, 1, 5, 2, 6, 3, 7};
-      const __m512i codes = _mm512_permutexvar_epi64(order, __m512i(Field<kBits>{step}.bytes(unit + pair * kVectorBytes)));
+      const __m512i codes =
+          _mm512_permutexvar_epi64(order, __m512i(Field<kBits>{step}.bytes(unit + pair * kVectorBytes)));
       const __m512i low = bytes_from(kTables.low, codes);
       const __m512i high = bytes_from(kTables.high, codes) | __m512i(Words(codes) & 0x8080);
       use(2 * pair, 0, Floats(_mm512_unpacklo_epi8(low, high)));

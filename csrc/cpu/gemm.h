@@ -11,6 +11,20 @@ namespace {
 constexpr int64_t kTaskProducts = 1 << 16;
 constexpr int64_t kTaskValues = 1 << 13;
 
+// A program can have x86 read subnormal numbers as zeros, as `torch.set_flush_denormal` does. Some weights are such.
+struct SubnormalsKept {
+#ifdef __x86_64__
+  static constexpr unsigned kReadAsZeros = 0x40;
+  const unsigned before = __builtin_ia32_stmxcsr();
+  SubnormalsKept() {
+    if (before & kReadAsZeros) __builtin_ia32_ldmxcsr(before & ~kReadAsZeros);
+  }
+  ~SubnormalsKept() {
+    if (before & kReadAsZeros) __builtin_ia32_ldmxcsr(before);
+  }
+#endif
+};
+
 template <class Arithmetic>
 struct Gemm {
   using Operand = typename Arithmetic::Operand;
@@ -29,13 +43,13 @@ struct Gemm {
     if (plan.status != kOk || !plan.num_places) return plan.status;
     if (!x.items || !notes.items) return kOutOfMemory;
     const int64_t pack_grain = ceil_div(kTaskValues, weight.cols), num_panels = ceil_div(weight.rows, kPanelRows);
-    if (const Status status = for_each_item(runtime, plan.num_places, pack_grain, [&](int64_t place) { pack(place); })) {
+    if (const Status status =
+            for_each_item(runtime, plan.num_places, pack_grain, [&](int64_t place) { pack(place); })) {
       return status;
     }
     const int64_t grain = ceil_div(kTaskProducts, plan.num_places / plan.num_batches * kPanelRows * weight.cols);
-    return for_each_item(runtime, plan.num_batches * num_panels, grain, [&](int64_t item) {
-      multiply(plan.batches[item / num_panels], item % num_panels, num_panels);
-    });
+    return for_each_item(runtime, plan.num_batches * num_panels, grain,
+                         [&](int64_t item) { multiply(plan.batches[item / num_panels], item % num_panels); });
   }
 
   Operand* x_of(const Batch& batch) const { return x.items + batch.first * num_digits * plan.total_width; }
@@ -53,13 +67,14 @@ struct Gemm {
     }
   }
 
-  void multiply(const Batch& batch, int64_t panel, int64_t num_panels) const {
+  void multiply(const Batch& batch, int64_t panel) const {
+    [[maybe_unused]] const SubnormalsKept kept;
     PanelSums sums[kBatchRows];
     const int64_t num_rows = batch.count * num_digits;
     std::memset(sums, 0, num_rows * sizeof(PanelSums));
-    const uint8_t* codes = weight.codes + (batch.expert * num_panels + panel) * panel_bytes(weight);
+    const PanelUnits units(weight, batch.expert, panel);
     const PanelScales scales(weight, batch.expert, panel);
-    multiply_panel({plan, codes, scales, weight.zeros != nullptr, x_of(batch), notes_of(batch), num_rows, sums});
+    multiply_panel({plan, units, scales, weight.zeros != nullptr, x_of(batch), notes_of(batch), num_rows, sums});
     write(batch, panel * kPanelRows, sums);
   }
 
@@ -67,7 +82,8 @@ struct Gemm {
     const int64_t count = smaller(kPanelRows, weight.rows - first_row);
     PanelSums bias = {}, gains;
     if (problem.bias) {
-      widen(problem.bias, batch.expert * weight.rows + first_row, problem.out_dtype, count, reinterpret_cast<float*>(bias));
+      widen(problem.bias, batch.expert * weight.rows + first_row, problem.out_dtype, count,
+            reinterpret_cast<float*>(bias));
     }
     for (Floats& each : gains) each = broadcast(gain);
     if (weight.global_scales) {
@@ -85,14 +101,16 @@ struct Gemm {
         const Floats sum = num_digits == 1 ? sums[0][vector] : sums[0][vector] + sums[1][vector];
         sums[0][vector] = fma(sum, gains[vector], bias[vector]) * pair_scale;
       }
-      narrow(reinterpret_cast<float*>(sums), count, problem.out, pair * problem.out_stride + first_row, problem.out_dtype);
+      narrow(reinterpret_cast<float*>(sums), count, problem.out, pair * problem.out_stride + first_row,
+             problem.out_dtype);
     }
   }
 };
 
 template <class Decoder>
 Status multiply_with(const Runtime& runtime, const Weight& weight, const Problem& problem) {
-  return Gemm<typename Decoder::Arithmetic>{weight, problem, Microkernel<Decoder>::multiply, Decoder::kGain}.run(runtime);
+  return Gemm<typename Decoder::Arithmetic>{weight, problem, Microkernel<Decoder>::multiply, Decoder::kGain}.run(
+      runtime);
 }
 
 template <template <int, int> class Decoder>

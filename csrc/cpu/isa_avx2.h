@@ -36,7 +36,8 @@ MIXEDQ_INLINE Ints load_words(const void* from) { return Ints(_mm256_cvtepu16_ep
 MIXEDQ_INLINE Ints load_bytes(const void* from) { return Ints(_mm256_cvtepu8_epi32(_mm_loadl_epi64((__m128i*)from))); }
 
 MIXEDQ_INLINE LaneWords to_words(Ints values) {
-  return LaneWords(_mm_packs_epi32(_mm256_castsi256_si128(__m256i(values)), _mm256_extracti128_si256(__m256i(values), 1)));
+  return LaneWords(
+      _mm_packs_epi32(_mm256_castsi256_si128(__m256i(values)), _mm256_extracti128_si256(__m256i(values), 1)));
 }
 
 MIXEDQ_INLINE LaneBytes to_bytes(Ints values) {

@@ -13,7 +13,6 @@ constexpr int64_t kTaskCodes = 1 << 16;
 template <int kBits>
 struct RowOfUnit {
   static constexpr int kSteps = unit_cols(kBits) / kStepCols, kLines = kSteps * kBits / 8;
-  static constexpr int64_t kBytes = kLines * kLineBytes;
   uint32_t lines[kLines] = {};
 
   MIXEDQ_INLINE void put(int step, uint32_t codes) {
@@ -42,8 +41,9 @@ struct RowOfUnit {
 
   MIXEDQ_INLINE void read(const uint8_t* unit, int64_t row, bool is_integer) {
     for (int line = 0; line < kLines; ++line, unit += kLineBytes) {
-      lines[line] = is_integer ? load<uint32_t>(unit + 4 * row)
-                               : load<uint16_t>(unit + 2 * row) | uint32_t{load<uint16_t>(unit + 2 * row + kLineBytes / 2)} << 16;
+      lines[line] =
+          is_integer ? load<uint32_t>(unit + 4 * row)
+                     : load<uint16_t>(unit + 2 * row) | uint32_t{load<uint16_t>(unit + 2 * row + kLineBytes / 2)} << 16;
     }
   }
 };
@@ -52,14 +52,15 @@ template <int kBits>
 void lay_out_panel(const Weight& weight, uint8_t* packed, int64_t panel) {
   using Part = RowOfUnit<kBits>;
   // The units that are being filled stay in L1.
-  constexpr int64_t kUnitsAtOnce = 16384 / Part::kBytes;
+  constexpr int64_t kUnitsAtOnce = 16384 / unit_bytes(kBits);
   const int64_t num_units = ceil_div(weight.cols, unit_cols(kBits)), row_bytes = packed_bytes(weight.cols, kBits);
   const bool is_integer = holds_integers(weight);
-  uint8_t* units = weight.codes + panel * panel_bytes(weight);
+  const PanelUnits units(weight, 0, panel);
   for (int64_t first = 0; first < num_units; first += kUnitsAtOnce) {
     for (int64_t row = 0; row < kPanelRows; ++row) {
       const int64_t number = panel * kPanelRows + row, end = smaller(num_units, first + kUnitsAtOnce);
-      const auto from = number < weight.rows ? PackedRow<kBits>{packed + number * row_bytes, weight.cols} : PackedRow<kBits>{};
+      const auto from =
+          number < weight.rows ? PackedRow<kBits>{packed + number * row_bytes, weight.cols} : PackedRow<kBits>{};
       for (int64_t unit = first; unit < end; ++unit) {
         Part part;
 #pragma GCC unroll 4
@@ -68,7 +69,7 @@ void lay_out_panel(const Weight& weight, uint8_t* packed, int64_t panel) {
           part.put(step, codes);
           part.put(step + 1, codes >> 32);
         }
-        part.write(units + unit * Part::kBytes, row, is_integer);
+        part.write(units.at<kBits>(unit * unit_cols(kBits)), row, is_integer);
       }
     }
   }
@@ -77,10 +78,10 @@ void lay_out_panel(const Weight& weight, uint8_t* packed, int64_t panel) {
 template <int kBits>
 void read_row(const Weight& weight, int64_t row, PackedRow<kBits> to) {
   using Part = RowOfUnit<kBits>;
-  const uint8_t* units = weight.codes + row / kPanelRows * panel_bytes(weight);
+  const PanelUnits units(weight, 0, row / kPanelRows);
   for (int64_t unit = 0; unit < ceil_div(weight.cols, unit_cols(kBits)); ++unit) {
     Part part;
-    part.read(units + unit * Part::kBytes, row % kPanelRows, holds_integers(weight));
+    part.read(units.at<kBits>(unit * unit_cols(kBits)), row % kPanelRows, holds_integers(weight));
 #pragma GCC unroll 4
     for (int step = 0; step < Part::kSteps; step += 2) {
       to.write((unit * Part::kSteps + step) >> 1, part.get(step) | part.get(step + 1) << 32);
@@ -100,9 +101,11 @@ MIXEDQ_EXPORT void mixedq_prefer_huge_pages([[maybe_unused]] uintptr_t address, 
 }
 
 MIXEDQ_EXPORT Status mixedq_lay_out(const Runtime* runtime, const Weight* weight, uint8_t* packed) {
-  const int64_t num_panels = ceil_div(weight->rows, kPanelRows), grain = ceil_div(kTaskCodes, kPanelRows * weight->cols);
+  const int64_t num_panels = ceil_div(weight->rows, kPanelRows),
+                grain = ceil_div(kTaskCodes, kPanelRows * weight->cols);
   return with_width(weight->bits, [&](auto bits) {
-    return for_each_item(*runtime, num_panels, grain, [&](int64_t panel) { lay_out_panel<bits.value>(*weight, packed, panel); });
+    return for_each_item(*runtime, num_panels, grain,
+                         [&](int64_t panel) { lay_out_panel<bits.value>(*weight, packed, panel); });
   });
 }
 

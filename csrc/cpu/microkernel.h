@@ -9,17 +9,11 @@
 namespace mixedq {
 namespace {
 
-// The hardware prefetcher stops at each 4 KiB page, which a single sequential stream crosses all the time.
-#ifndef PF
-#define PF 2048
-#endif
-constexpr int64_t kPrefetchBytes = PF;
-
 using PanelSums = Floats[kPanelVectors];
 
 struct PanelJob {
   const Plan& plan;
-  const uint8_t* codes;
+  PanelUnits units;
   const PanelScales& scales;
   bool has_zeros;
   const void* x;      // [segment][row][the segment's width]
@@ -37,7 +31,10 @@ struct Tile {
   // `add(col, sums)` adds the products of the `kCols` columns from `col`.
   template <int kCols, class Add>
   MIXEDQ_INLINE void accumulate(int64_t width, Add add) {
-    MIXEDQ_EACH(row, kRows) MIXEDQ_EACH(vector, kVectors) { sums[row][vector] = Vector{}; }
+    MIXEDQ_EACH(row, kRows)
+      MIXEDQ_EACH(vector, kVectors) {
+        sums[row][vector] = Vector{};
+      }
     int64_t col = 0;
     if constexpr (Arithmetic::kRunCols == kSegmentCols) {
       do add(col, sums);
@@ -45,13 +42,17 @@ struct Tile {
     } else {
       do {
         Vector run[kRows][kVectors];
-        MIXEDQ_EACH(row, kRows) MIXEDQ_EACH(vector, kVectors) { run[row][vector] = Vector{}; }
+        MIXEDQ_EACH(row, kRows)
+          MIXEDQ_EACH(vector, kVectors) {
+            run[row][vector] = Vector{};
+          }
         const int64_t end = smaller(width, col + Arithmetic::kRunCols);
         do add(col, run);
         while ((col += kCols) < end);
-        MIXEDQ_EACH(row, kRows) MIXEDQ_EACH(vector, kVectors) {
-          sums[row][vector] = Arithmetic::widened(sums[row][vector], run[row][vector]);
-        }
+        MIXEDQ_EACH(row, kRows)
+          MIXEDQ_EACH(vector, kVectors) {
+            sums[row][vector] = Arithmetic::widened(sums[row][vector], run[row][vector]);
+          }
       } while (col < width);
     }
   }
@@ -60,22 +61,28 @@ struct Tile {
                                 bool has_zeros, int32_t zero) {
     if constexpr (Arithmetic::kIsInteger) {
       if (has_zeros) {
-        MIXEDQ_EACH(row, kRows) MIXEDQ_EACH(vector, kVectors) {
-          sums[row][vector] -= group.zeros[first_vector + vector] * notes[row].sum;
+        MIXEDQ_EACH(row, kRows)
+          MIXEDQ_EACH(vector, kVectors) {
+            sums[row][vector] -= group.zeros[first_vector + vector] * notes[row].sum;
+          }
+      } else {
+        MIXEDQ_EACH(row, kRows)
+          MIXEDQ_EACH(vector, kVectors) {
+            sums[row][vector] -= zero * broadcast(notes[row].sum);
+          }
+      }
+    }
+    MIXEDQ_EACH(row, kRows)
+      MIXEDQ_EACH(vector, kVectors) {
+        const Floats scales = group.scales[first_vector + vector];
+        Floats& total = totals[row][first_vector + vector];
+        if (vector % 2 == 0) Arithmetic::put_in_order(sums[row][vector], sums[row][vector + 1]);
+        if constexpr (Arithmetic::kScalesInput) {
+          total = fma(__builtin_convertvector(sums[row][vector], Floats) * scales, broadcast(notes[row].scale), total);
+        } else {
+          total = fma(sums[row][vector], scales, total);
         }
-      } else {
-        MIXEDQ_EACH(row, kRows) MIXEDQ_EACH(vector, kVectors) { sums[row][vector] -= zero * broadcast(notes[row].sum); }
       }
-    }
-    MIXEDQ_EACH(row, kRows) MIXEDQ_EACH(vector, kVectors) {
-      const Floats scales = group.scales[first_vector + vector];
-      Floats& total = totals[row][first_vector + vector];
-      if constexpr (Arithmetic::kIsInteger) {
-        total = fma(to_floats(sums[row][vector]) * scales, broadcast(notes[row].scale), total);
-      } else {
-        total = fma(sums[row][vector], scales, total);
-      }
-    }
   }
 };
 
@@ -94,7 +101,8 @@ struct DecodedSegment {
   int32_t zero;
 
   template <int kRows = Arithmetic::kTileRows>
-  __attribute__((noinline)) void multiply(const Operand* x, const Note* notes, int64_t num_rows, PanelSums* totals) const {
+  __attribute__((noinline)) void multiply(const Operand* x, const Note* notes, int64_t num_rows,
+                                          PanelSums* totals) const {
     for (; num_rows >= kRows; num_rows -= kRows, x += kRows * width, notes += kRows, totals += kRows) {
       for (int strip = 0; strip < kPanelVectors / kStripVectors; ++strip) multiply_tile<kRows>(strip, x, notes, totals);
     }
@@ -110,9 +118,11 @@ struct DecodedSegment {
     tile.template accumulate<kSlices * kDepth>(width, [&](uint64_t col, auto& sums) MIXEDQ_LAMBDA {
       MIXEDQ_EACH(slice, kSlices) {
         const Vector* decoded = weights[strip][col / kDepth + slice];
-        MIXEDQ_EACH(row, kRows) MIXEDQ_EACH(vector, kStripVectors) {
-          sums[row][vector] = Arithmetic::dot(sums[row][vector], decoded[vector], x + row * width + col + slice * kDepth);
-        }
+        MIXEDQ_EACH(row, kRows)
+          MIXEDQ_EACH(vector, kStripVectors) {
+            sums[row][vector] =
+                Arithmetic::dot(sums[row][vector], decoded[vector], x + row * width + col + slice * kDepth);
+          }
       }
     });
     tile.scale_into(totals, strip * kStripVectors, group, notes, has_zeros, zero);
@@ -124,7 +134,7 @@ struct Microkernel {
   using Arithmetic = typename Decoder::Arithmetic;
   using Operand = typename Arithmetic::Operand;
   using Vector = typename Arithmetic::Vector;
-  static constexpr int kUnitCols = unit_cols(Decoder::kBits), kColBytes = Decoder::kBits * kPanelRows / 8;
+  static constexpr int kUnitCols = unit_cols(Decoder::kBits), kUnitBytes = unit_bytes(Decoder::kBits);
 
   template <int kRows = 1>
   static void multiply(const PanelJob& job) {
@@ -138,8 +148,8 @@ struct Microkernel {
   // `use(col, vector, weights)`, with `col` counted from the unit's start.
   template <class Use>
   static MIXEDQ_INLINE void decode_unit(const uint8_t* unit, Use use) {
-    MIXEDQ_EACH(line, kUnitCols * kColBytes / 64) {
-      PanelScales::prefetch(unit, kPrefetchBytes + 64 * line);
+    MIXEDQ_EACH(line, kUnitBytes / 64) {
+      prefetch(unit, 64 * line);
     }
     MIXEDQ_EACH(step, kUnitCols / kStepCols) {
       Decoder::decode(unit, step, [&](int col, int vector, Vector weights) MIXEDQ_LAMBDA {
@@ -153,43 +163,52 @@ struct Microkernel {
     const Operand* x = static_cast<const Operand*>(job.x);
     const Note* notes = job.notes;
     int64_t group_read = -1;
-    for (const Segment *segment = job.plan.segments.items, *end = segment + job.plan.num_segments; segment < end; ++segment) {
+    for (const Segment *segment = job.plan.segments.items, *end = segment + job.plan.num_segments; segment < end;
+         ++segment) {
       if (segment->group != group_read) job.scales.read<Decoder::kBits>(group_read = segment->group, group);
       const int64_t width = segment->width;
-      body(job.codes + segment->first * kColBytes, width, x, notes);
+      body(segment->first, width, x, notes);
       x += num_rows * width, notes += num_rows;
     }
   }
 
   template <int kRows>
   static __attribute__((noinline)) void multiply_while_decoding(const PanelJob& job) {
+    const PanelUnits units = job.units;
     GroupScales group;
-    for_each_segment(job, kRows, group, [&](const uint8_t* codes, int64_t width, const Operand* x, const Note* notes) MIXEDQ_LAMBDA {
-      Tile<Arithmetic, kRows, kPanelVectors> tile;
-      tile.template accumulate<kUnitCols>(width, [&](int64_t first, auto& sums) MIXEDQ_LAMBDA {
-        decode_unit(codes + first * kColBytes, [&](int col, int vector, Vector weights) MIXEDQ_LAMBDA {
-          MIXEDQ_EACH(row, kRows) {
-            sums[row][vector] = Arithmetic::dot(sums[row][vector], weights, x + row * width + first + col);
-          }
+    for_each_segment(
+        job, kRows, group, [&](int64_t start, int64_t width, const Operand* x, const Note* notes) MIXEDQ_LAMBDA {
+          Tile<Arithmetic, kRows, kPanelVectors> tile;
+          tile.template accumulate<kUnitCols>(width, [&](int64_t first, auto& sums) MIXEDQ_LAMBDA {
+            decode_unit(
+                units.at<Decoder::kBits>(start + first), [&](int col, int vector, Vector weights) MIXEDQ_LAMBDA {
+                  MIXEDQ_EACH(row, kRows) {
+                    sums[row][vector] = Arithmetic::dot(sums[row][vector], weights, x + row * width + first + col);
+                  }
+                });
+          });
+          tile.scale_into(job.sums, 0, group, notes, job.has_zeros, Decoder::kZero);
         });
-      });
-      tile.scale_into(job.sums, 0, group, notes, job.has_zeros, Decoder::kZero);
-    });
   }
 
   static __attribute__((noinline)) void decode_then_multiply(const PanelJob& job) {
     using Decoded = DecodedSegment<Arithmetic>;
+    const PanelUnits units = job.units;
     Decoded decoded;
     decoded.has_zeros = job.has_zeros, decoded.zero = Decoder::kZero;
-    for_each_segment(job, job.num_rows, decoded.group, [&](const uint8_t* codes, int64_t width, const Operand* x, const Note* notes) MIXEDQ_LAMBDA {
-      for (int64_t first = 0, slice = 0; first < width; first += kUnitCols, slice += kUnitCols / Decoded::kDepth) {
-        decode_unit(codes + first * kColBytes, [&](int col, int vector, Vector weights) MIXEDQ_LAMBDA {
-          decoded.weights[vector / Decoded::kStripVectors][slice + col / Decoded::kDepth][vector % Decoded::kStripVectors] = weights;
-        });
-      }
-      decoded.width = width;
-      decoded.multiply(x, notes, job.num_rows, job.sums);
-    });
+    for_each_segment(job, job.num_rows, decoded.group,
+                     [&](int64_t start, int64_t width, const Operand* x, const Note* notes) MIXEDQ_LAMBDA {
+                       for (int64_t first = 0, slice = 0; first < width;
+                            first += kUnitCols, slice += kUnitCols / Decoded::kDepth) {
+                         decode_unit(units.at<Decoder::kBits>(start + first),
+                                     [&](int col, int vector, Vector weights) MIXEDQ_LAMBDA {
+                                       decoded.weights[vector / Decoded::kStripVectors][slice + col / Decoded::kDepth]
+                                                      [vector % Decoded::kStripVectors] = weights;
+                                     });
+                       }
+                       decoded.width = width;
+                       decoded.multiply(x, notes, job.num_rows, job.sums);
+                     });
   }
 };
 

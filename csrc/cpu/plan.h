@@ -17,7 +17,8 @@ constexpr int64_t kBatchRows = 96;
 template <class T>
 struct Buffer {
   T* const items;
-  explicit Buffer(int64_t count) : items(static_cast<T*>(std::aligned_alloc(64, round_up(count * sizeof(T) + 1, 64)))) {}
+  explicit Buffer(int64_t count)
+      : items(static_cast<T*>(std::aligned_alloc(64, round_up(count * sizeof(T) + 1, 64)))) {}
   Buffer(const Buffer&) = delete;
   ~Buffer() { std::free(items); }
   T& operator[](int64_t index) const { return items[index]; }

@@ -10,7 +10,8 @@ namespace {
 
 // `bits` ones at the bottom of each field of `field_bits`.
 constexpr uint64_t low_ones(int bits, int field_bits) {
-  return field_bits == 64 ? (uint64_t{1} << bits) - 1 : ~uint64_t{0} / ((uint64_t{1} << field_bits) - 1) * ((1 << bits) - 1);
+  return field_bits == 64 ? (uint64_t{1} << bits) - 1
+                          : ~uint64_t{0} / ((uint64_t{1} << field_bits) - 1) * ((1 << bits) - 1);
 }
 
 template <int kWidth>

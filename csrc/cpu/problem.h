@@ -1,13 +1,16 @@
 // The library's C interface. vllm_mixedq/kernels/cpu_library.py mirrors these types.
 //
-// A weight is stored as panels of 32 rows, so that a kernel reads one sequential stream and its vector lanes are
-// output features. A panel is a run of steps. A step is four columns, or 128 codes, in this order:
+// A weight is stored as panels of 32 rows, so that a kernel's vector lanes are output features.
+// A panel is a run of steps. A step is four columns, or 128 codes, in this order:
 //
 //   integers and FP4   [32 rows][4 columns]           as integer dot products take them
 //   FP6 and FP8        [2 pairs][32 rows][2 columns]  as conversions from 16 bits give them
 //
 // A unit is the fewest steps, four or eight, whose codes fill whole lines of 128 bytes. Byte `i` of each of its
 // lines, taken in turn, makes a little-endian bit stream that holds code `i` of each step.
+//
+// The units, panel after panel, are dealt in turn to four streams, which lie one after another. A core reads four
+// sequential streams a third faster than it reads one.
 //
 // Where each row has its own scales, they are stored [panel][group][32 rows], and so are the packed zero points.
 // Those of taller blocks stay as numerics has them.
@@ -23,7 +26,7 @@ namespace mixedq {
 enum Dtype : int64_t { kFloat32, kBfloat16, kFloat16, kUe8m0, kE4m3 };
 enum Status : int32_t { kOk, kOutOfMemory, kPoolFailed, kFormUnavailable, kOutOfRange, kNotFinite };
 // Each form needs all that the one before it does.
-enum Form : int64_t { kPortable, kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16 };
+enum Form : int64_t { kPortable, kAvx2, kAvx2Zen, kAvx512, kAvx512Vnni, kAvx512Bf16 };
 
 // torch_parallel_for, from torch's stable C ABI. The caller passes its address, so that this
 // library builds with no torch installed and loads under any release.
@@ -71,7 +74,8 @@ struct Source {
 
 // One for each instruction set, each in a file compiled with that set's flags.
 using Multiply = Status(const Runtime& runtime, const Weight& weight, const Problem& problem);
-Multiply multiply_portable, multiply_avx2, multiply_avx512, multiply_avx512_vnni, multiply_avx512_bf16;
+Multiply multiply_portable, multiply_avx2, multiply_avx2_zen, multiply_avx512, multiply_avx512_vnni,
+    multiply_avx512_bf16;
 using Quantize = Status(const Runtime& runtime, const Weight& weight, const Source& source);
 Quantize quantize_portable, quantize_avx2;
 
@@ -82,6 +86,7 @@ namespace {
 constexpr int64_t kPanelRows = 32;
 constexpr int64_t kStepCols = 4;
 constexpr int64_t kLineBytes = kPanelRows * kStepCols;
+constexpr int64_t kStreams = 4;
 
 constexpr int64_t ceil_div(int64_t dividend, int64_t divisor) { return (dividend + divisor - 1) / divisor; }
 constexpr int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(value, multiple) * multiple; }
@@ -92,9 +97,28 @@ constexpr int64_t size_of(Dtype dtype) { return dtype == kFloat32 ? 4 : dtype <=
 constexpr int64_t unit_cols(int64_t bits) { return bits % 2 ? 32 : 16; }
 // The length of a row as numerics packs it.
 constexpr int64_t packed_bytes(int64_t count, int64_t bits) { return bits == 8 ? count : ceil_div(count, 8) * bits; }
-constexpr int64_t panel_bytes(const Weight& w) { return round_up(w.cols, unit_cols(w.bits)) * w.bits * kPanelRows / 8; }
+constexpr int64_t unit_bytes(int64_t bits) { return unit_cols(bits) * bits * kPanelRows / 8; }
 // Twice an FP4 value is a whole number.
 constexpr bool holds_integers(const Weight& w) { return w.exponent_bits == 0 || w.bits == 4; }
+
+// Where the units of one panel are.
+struct PanelUnits {
+  uint8_t* codes;
+  uint64_t stream_bytes, first;
+
+  PanelUnits(const Weight& w, int64_t expert, int64_t panel) {
+    const int64_t units_per_panel = ceil_div(w.cols, unit_cols(w.bits));
+    stream_bytes = ceil_div(ceil_div(w.rows, kPanelRows) * units_per_panel, kStreams) * unit_bytes(w.bits);
+    codes = w.codes + expert * kStreams * stream_bytes;
+    first = panel * units_per_panel;
+  }
+
+  template <int kBits>
+  MIXEDQ_INLINE uint8_t* at(uint64_t col) const {
+    const uint64_t unit = first + col / unit_cols(kBits);
+    return codes + unit % kStreams * stream_bytes + unit / kStreams * unit_bytes(kBits);
+  }
+};
 
 }  // namespace
 }  // namespace mixedq

@@ -36,14 +36,17 @@ struct FloatType {
 class Quantizer {
  public:
   Quantizer(const Weight& weight, const Source& source)
-      : weight_(weight), source_(source), num_groups_(ceil_div(weight.cols, weight.block_cols)),
+      : weight_(weight),
+        source_(source),
+        num_groups_(ceil_div(weight.cols, weight.block_cols)),
         type_(weight.exponent_bits ? FloatType(weight.bits, weight.exponent_bits) : FloatType(8, 4)) {}
 
   Status run(const Runtime& runtime) {
     const int64_t num_bands = ceil_div(weight_.rows, band_rows());
     const int64_t grain = ceil_div(kQuantizerTaskValues, band_rows() * weight_.cols);
     const Status status = for_each_item(runtime, num_bands, grain, [&](int64_t band) {
-      if (const Status failure = quantize_band(band * band_rows())) __atomic_store_n(&failure_, failure, __ATOMIC_RELAXED);
+      if (const Status failure = quantize_band(band * band_rows()))
+        __atomic_store_n(&failure_, failure, __ATOMIC_RELAXED);
     });
     return status ? status : Status(failure_);
   }
@@ -57,7 +60,8 @@ class Quantizer {
     const Buffer<float> values(padded_cols), divisors(padded_groups);
     const Buffer<int32_t> below(padded_groups), above(padded_groups), zeros(padded_groups);
     const Buffer<uint8_t> codes(padded_cols);
-    if (!values.items || !divisors.items || !below.items || !above.items || !zeros.items || !codes.items) return kOutOfMemory;
+    if (!values.items || !divisors.items || !below.items || !above.items || !zeros.items || !codes.items)
+      return kOutOfMemory;
     std::memset(values.items, 0, padded_cols * sizeof(float));
     const int64_t last_row = smaller(weight_.rows, first_row + band_rows());
     for (int64_t top = first_row; top < last_row; top += weight_.block_rows) {
@@ -106,7 +110,8 @@ class Quantizer {
     }
   }
 
-  void choose_scales(int64_t block_row, int64_t group, Floats below, Floats above, float* divisors, int32_t* zeros) const {
+  void choose_scales(int64_t block_row, int64_t group, Floats below, Floats above, float* divisors,
+                     int32_t* zeros) const {
     const int32_t top_code = (1 << weight_.bits) - 1;
     Floats scales = weight_.zeros ? above / float(top_code) + below / float(top_code) : above / float(source_.top);
     if (weight_.global_scales) scales /= *weight_.global_scales;
@@ -128,7 +133,9 @@ class Quantizer {
     const int64_t size = size_of(weight_.scale_dtype);
     for (int lane = 0; lane < count; ++lane) {
       uint8_t* to = weight_.scales + (index + lane) * size;
-      size == 4 ? store(to, int32_t{stored[lane]}) : size == 2 ? store(to, uint16_t(stored[lane])) : store(to, uint8_t(stored[lane]));
+      size == 4   ? store(to, int32_t{stored[lane]})
+      : size == 2 ? store(to, uint16_t(stored[lane]))
+                  : store(to, uint8_t(stored[lane]));
       if (weight_.zeros) weight_.zeros[index + lane] = zeros[lane];
     }
   }

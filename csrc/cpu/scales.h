@@ -54,8 +54,10 @@ class PanelScales {
     if (__builtin_expect(weight_.block_rows != 1, false)) return read_blocks(group, to);
     const auto each = [&](int size, auto decode) MIXEDQ_LAMBDA {
       const uint8_t* from = scales_ + group * kPanelRows * size;
-      prefetch(from, kAheadBytes);
-      MIXEDQ_EACH(vector, kPanelVectors) { to.scales[vector] = decode(from + vector * kLanes * size); }
+      prefetch(from);
+      MIXEDQ_EACH(vector, kPanelVectors) {
+        to.scales[vector] = decode(from + vector * kLanes * size);
+      }
     };
     if (weight_.scale_dtype == kBfloat16) {
       each(2, [](const uint8_t* from) MIXEDQ_LAMBDA { return Floats(Uints(load_words(from)) << 16); });
@@ -70,29 +72,22 @@ class PanelScales {
     }
     if (!zeros_) return;
     const uint8_t* packed = zeros_ + group * kBits * kPanelRows / 8;
-    prefetch(packed, kAheadBytes);
+    prefetch(packed);
     MIXEDQ_EACH(vector, kPanelVectors) {
       Ints zeros{};
       if constexpr (kBits == 8) zeros = load_bytes(packed + vector * kLanes);
       if constexpr ((kBits & 4) != 0) zeros = plane_of<4>(packed, vector);
-      if constexpr ((kBits & 2) != 0) zeros |= plane_of<2>(packed + (kBits & 4) * kPanelRows / 8, vector) << (kBits & 4);
-      if constexpr ((kBits & 1) != 0) zeros |= plane_of<1>(packed + (kBits & 6) * kPanelRows / 8, vector) << (kBits & 6);
+      if constexpr ((kBits & 2) != 0)
+        zeros |= plane_of<2>(packed + (kBits & 4) * kPanelRows / 8, vector) << (kBits & 4);
+      if constexpr ((kBits & 1) != 0)
+        zeros |= plane_of<1>(packed + (kBits & 6) * kPanelRows / 8, vector) << (kBits & 6);
       to.zeros[vector] = zeros;
     }
   }
 
-  // It may point past the end of a tensor, which a prefetch can but a pointer cannot.
-  static MIXEDQ_INLINE void prefetch(const uint8_t* address, int64_t ahead) {
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + ahead));
-  }
-
  private:
-  static constexpr int64_t kAheadBytes = 1024;
-
-  // Read as if it were normal, a subnormal code is half its value plus 2^-7.
   static MIXEDQ_INLINE Floats from_e4m3(Ints codes) {
-    const Floats normal = Floats(((codes & 0x7F) << 20) + (120 << 23)), subnormal = normal + normal - 0x1p-6f;
-    return Floats(Uints(minimum(Ints(normal), Ints(subnormal))) | Uints(codes >> 7) << 31);
+    return Floats(Uints(Ints(Uints(codes) << 24) >> 4) & 0x87F00000) * 0x1p120f;
   }
 
   __attribute__((noinline)) void read_blocks(int64_t group, GroupScales& to) const {
@@ -101,7 +96,8 @@ class PanelScales {
     };
     const auto zero = [&](int64_t block_row) {
       if (!zeros_) return 0;
-      return packed_code(zeros_ + group * packed_bytes(num_block_rows_, weight_.bits), num_block_rows_, weight_.bits, block_row);
+      return packed_code(zeros_ + group * packed_bytes(num_block_rows_, weight_.bits), num_block_rows_, weight_.bits,
+                         block_row);
     };
     if (is_in_one_block_) {
       const Floats scales = broadcast(scale(block_row_));

@@ -27,7 +27,9 @@ Status for_each_item(const Runtime& runtime, int64_t count, int64_t grain, Work 
       for (int64_t item; (item = __atomic_fetch_add(&run.next, 1, __ATOMIC_RELAXED)) < run.end;) work(item);
     }
   };
-  const Task task = [](int64_t begin, int64_t end, void* take) { (*static_cast<decltype(take_runs)*>(take))(begin, end); };
+  const Task task = [](int64_t begin, int64_t end, void* take) {
+    (*static_cast<decltype(take_runs)*>(take))(begin, end);
+  };
   return runtime.parallel_for(0, num_runs, 1, task, &take_runs) ? kPoolFailed : kOk;
 }
 

@@ -43,6 +43,13 @@ MIXEDQ_INLINE int32_t sum_of_lanes(Ints values) {
   return sum;
 }
 
+// Fetch what a stream will need soon; the hardware alone stops at each 4 KiB page. That can be past the end of a
+// tensor, where a prefetch may point but a pointer may not.
+MIXEDQ_INLINE void prefetch(const uint8_t* address, int offset = 0) {
+  constexpr int kAheadBytes = 1024;
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + offset + kAheadBytes));
+}
+
 // A loop that is unrolled whole, so that arrays of vectors stay in registers and shifts are constants.
 #define MIXEDQ_EACH(index, count) _Pragma("GCC unroll 16") for (int index = 0; index < (count); ++index)
 #define MIXEDQ_LAMBDA __attribute__((always_inline))

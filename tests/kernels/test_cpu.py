@@ -59,6 +59,14 @@ def test_the_largest_sums_do_not_overflow(kernel, name):
     cases.check_largest_sums(kernel, name)
 
 
+def test_subnormal_codes_survive_a_program_that_flushes_subnormals(kernel):
+    try:
+        torch.set_flush_denormal(True)
+        cases.check_every_code(kernel, ELEMENTS["fp8_e4m3"])
+    finally:
+        torch.set_flush_denormal(False)
+
+
 def test_every_float16_value_passes_through(kernel):
     x = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16)[:, None]
     weight = quantize(torch.tensor([[448.0], [1.0], [0.75]]), parse_weight("fp8_tensor"))
@@ -68,8 +76,9 @@ def test_every_float16_value_passes_through(kernel):
 
 @pytest.mark.parametrize("size", [1e-25, 1, 1e25])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_integer_products_keep_inputs_of_any_size_beside_outliers(kernel, dtype, size):
-    weight, x = uneven_weight("int4_g128", 64, 1024), torch.randn(5, 1024) * torch.randn(5, 1024).exp()
+@pytest.mark.parametrize("name", ["int4_g128", "fp8_block"])
+def test_inputs_of_any_size_are_kept_beside_outliers(kernel, name, dtype, size):
+    weight, x = uneven_weight(name, 64, 1024), torch.randn(5, 1024) * torch.randn(5, 1024).exp()
     x[:, 7] *= 3000
     x = (x * size).to(dtype)
     for actual, row in zip(multiply(kernel, x, weight), x, strict=True):
@@ -200,7 +209,7 @@ def test_a_form_that_the_cpu_lacks_never_runs():
 
 @pytest.mark.parametrize(
     ("name", "fault"),
-    itertools.product(["fp8_block", "int4_g32"], ["one scale", "one code", "the last column", "an 8-bit input"]),
+    list(itertools.product(["fp8_block", "int4_g32"], ["one scale", "one code", "the last column", "an 8-bit input"])),
 )
 def test_the_tolerance_fails_on_a_wrong_kernel(name, fault):
     weight, x, input = uneven_weight(name, 200, 391), torch.randn(8, 391).bfloat16(), None

@@ -12,7 +12,7 @@ from vllm_mixedq.kernels.machine import open_library
 from vllm_mixedq.numerics.weights import QuantizedWeight
 from vllm_mixedq.schemes.elements import Scale
 
-FORMS = ("portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16")
+FORMS = ("portable", "avx2", "avx2_zen", "avx512", "avx512_vnni", "avx512_bf16")
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 PROBLEM = struct.Struct("5P8q")
 SOURCE = struct.Struct("P2qd")
