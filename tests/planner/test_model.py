@@ -43,6 +43,15 @@ def test_a_layer_at_a_time_gives_transformers_answer(family, tmp_path):
     assert all(matrix.source.tensor in model.files.tensors for matrix in model.stored)
 
 
+def test_a_checkpoint_without_its_root_keeps_its_own_names(tmp_path):
+    folder, tokens = write_model(tmp_path, "gpt2"), random_token_ids(8)
+    expected, path = reference_distributions(folder, tokens), tmp_path / "model.safetensors"
+    save_file({name.removeprefix("transformer."): value.clone() for name, value in load_file(path).items()}, path)
+    model = Model(folder)
+    torch.testing.assert_close(layer_by_layer(model, tokens), expected, atol=2e-4, rtol=0)
+    assert model.units_in(0)[0].layer.shards[0].names == ("h.0.attn.c_attn", "transformer.h.0.attn.c_attn")
+
+
 def test_units_are_what_vllm_fuses(tmp_path):
     model = Model(write_model(tmp_path, "granitemoe", **EXPERTS))
     assert {unit.name.removeprefix("model.layers.1."): len(unit.matrices) for unit in model.units_in(1)} == {

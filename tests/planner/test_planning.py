@@ -8,9 +8,11 @@ import pytest
 import torch
 import yaml
 
+from tests.planner.test_model import layer_by_layer
+from tests.support.architectures import SHAPES, write_architecture
 from tests.support.engines import generate
 from tests.support.mixedq import as_fp8_checkpoint, built_layers, edited_copy, serve
-from tests.support.models import write_model
+from tests.support.models import random_token_ids, reference_distributions, write_model
 from vllm_mixedq import MixedqError, evaluate, explain, plan
 from vllm_mixedq.kernels.race.candidates import OwnKernel
 from vllm_mixedq.kernels.race.case import Case
@@ -20,6 +22,7 @@ from vllm_mixedq.kernels.race.trial import Trial
 from vllm_mixedq.planner import speed
 from vllm_mixedq.planner.budgets import parse_size
 from vllm_mixedq.planner.model import Model
+from vllm_mixedq.planner.portability import why_stock_refuses
 from vllm_mixedq.recipes.parsing import load_recipe
 from vllm_mixedq.schemes.names import name_of, parse_weight
 from vllm_mixedq.schemes.targets import CPU, parse_target
@@ -63,9 +66,6 @@ def test_a_planted_sensitive_layer_is_protected_within_the_budget(dense, common,
         assert {name: weight for name, weight, _, _ in built_layers(llm)} == result.schemes
         assert len(generate(llm, [1, 2, 3], max_tokens=2, detokenize=False).outputs[0].token_ids) == 2
     assert evaluate(model, result.recipe, **common).kl < 0.5 * evaluate(model, "int6_g128_zp", **common).kl
-    for strategy in ("snr", "iqe"):
-        ranked = plan(model, bits=6, strategy=strategy, target="sm80").schemes
-        assert strategy == "snr" or ranked[unit].startswith(("int8", "fp8", "none"))
 
 
 @pytest.mark.parametrize("family", ["gpt2", "phi3", "qwen3_moe", "granitemoe"])
@@ -74,6 +74,47 @@ def test_the_recipe_means_the_plan_however_the_model_is_stored(family, common, t
     result = plan(folder, bits=5.3, menu="int3_g32,int4_g64_zp,int6_g64,fp8_block", **common)
     assert len(set(result.schemes.values())) > 2
     assert resolved(folder, result.recipe) == result.schemes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", SHAPES)
+def test_unusual_architectures_are_sized_as_the_engine_sizes_them(family, common, tmp_path):
+    folder = write_architecture(tmp_path, family)
+    result = plan(folder, bits=5.3, **common)
+    explained = explain(folder, result.recipe, target="sm80")
+    assert explained.total_bytes == pytest.approx(result.total_bytes, rel=1e-3)
+    assert not explained.unused_rules
+    assert not any("promoted" in step for layer in explained.layers for step in layer.fallbacks)
+    tokens = random_token_ids(24)
+    torch.testing.assert_close(
+        layer_by_layer(Model(folder), tokens), reference_distributions(folder, tokens), atol=2e-4, rtol=0
+    )
+
+
+def test_a_portable_plan_has_nothing_that_stock_vllm_refuses(common, tmp_path):
+    def make_gate_up_sensitive(tensors):
+        for name, weight in tensors.items():
+            if re.search(r"0\.mlp\.experts.*(gate|up)_proj", name):
+                weight[:, ::32] *= 8
+        tensors["model.layers.0.post_attention_layernorm.weight"][::32] /= 8
+
+    plain = write_model(tmp_path / "plain", "qwen3_moe", hidden_size=192, moe_intermediate_size=96)
+    folder = edited_copy(plain, tmp_path / "planted", make_gate_up_sensitive)
+
+    def refusals(result):
+        model = Model(folder)
+        plans = model.outline().resolve(model.resolver(load_recipe(result.recipe), parse_target("sm80")))
+        for unit in model.outline().counted:
+            first, rows = plans[unit.name][0], [shard.rows for shard in unit.layer.shards[:3]]
+            yield why_stock_refuses(first.weight, first.input, rows, unit.cols, bool(unit.num_experts))
+            if unit.num_experts and first.weight != plans[unit.name.rpartition(".")[0] + ".down_proj"][0].weight:
+                yield "mixed experts"
+
+    assert "mixed experts" in set(refusals(plan(folder, bits=5, **common)))
+    portable = plan(folder, bits=5, portable=True, **common)
+    assert set(refusals(portable)) == {None}
+    assert 4.9 < portable.bits <= 5
+    assert any("does not divide 192 columns" in warning for warning in portable.warnings)
 
 
 def test_each_budget_is_met(dense, common):

@@ -3,12 +3,16 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
-from vllm_mixedq import evaluate, plan
+from vllm_mixedq import MixedqError, evaluate, plan
+from vllm_mixedq.numerics.quantizer import quantize
+from vllm_mixedq.numerics.weights import dequantize
 from vllm_mixedq.planner import memory, scoring, sensitivity
 from vllm_mixedq.planner.data_free import is_picked_block
 from vllm_mixedq.planner.memory import Free, Needs, choose_layout
 from vllm_mixedq.planner.model import Model
+from vllm_mixedq.schemes.names import parse_weight
 
 GIB = 1 << 30
 
@@ -120,6 +124,27 @@ def test_a_stopped_run_resumes_with_the_same_scores(dense, text, tmp_path, monke
 def test_a_wider_menu_adds_to_saved_scores(dense, text, tmp_path):
     scored(dense, text, tmp_path / "grown", menu="int4_g32")
     assert scored(dense, text, tmp_path / "grown") == scored(dense, text, tmp_path / "at once")
+
+
+@pytest.mark.parametrize("strategy", ["snr", "snr_relative", "iqe", "iqe_relative"])
+def test_data_free_scores_follow_their_formulas(strategy, dense, tmp_path):
+    plan(dense, bits=5, menu="int4_g32", strategy=strategy, scores=tmp_path / "scores")
+    damage = json.loads((tmp_path / "scores").read_text())["damage"]["model.layers.1.self_attn.qkv_proj"]
+    tensors = load_file(f"{dense}/model.safetensors")
+    weight = torch.cat([tensors[f"model.layers.1.self_attn.{shard}_proj.weight"] for shard in "qkv"]).float()
+
+    def noise(name):
+        squares = (dequantize(quantize(weight, parse_weight(name))) - weight).square()
+        return squares.mean(1).max() if strategy.startswith("iqe") else squares.sum() / weight.square().sum()
+
+    expected = noise("int4_g32") / (noise("int8_g128") if strategy.endswith("relative") else 1)
+    assert damage["int4_g32 rtn"] == pytest.approx(weight.numel() * float(expected), rel=0.05)
+
+
+def test_a_model_that_does_not_fit_is_not_loaded_to_write_text(dense, monkeypatch):
+    monkeypatch.setattr(memory, "free_memory", lambda device: Free(1000))
+    with pytest.raises(MixedqError, match="Give a file of text as --data"):
+        plan(dense, bits=5, length=9)
 
 
 def test_k_quant_picks_llama_cpps_layers(dense):

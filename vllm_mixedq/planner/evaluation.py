@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vllm_mixedq.errors import CheckpointError, MixedqError, quoted
 from vllm_mixedq.kernels.machine import local_device
-from vllm_mixedq.planner import sizes
+from vllm_mixedq.planner import memory, sizes
 from vllm_mixedq.planner.model import Batch, Model
 from vllm_mixedq.planner.progress import with_progress
 from vllm_mixedq.planner.windows import token_windows
@@ -107,9 +107,21 @@ def windows_for(
     model: Model, data: str | os.PathLike[str] | None, count: int, length: int, *, held_out: bool = False
 ) -> Tensor:
     """Return windows of the file `data`, or of the model's own text."""
-    path = None if data is None else os.fspath(data)
+
+    def load() -> Any:
+        needs, free = memory.needs_of(model, 0), memory.free_memory(model.device)
+        if needs.full > (free.accelerators or [free.host])[0]:
+            raise MixedqError(
+                f"{quoted(model.files.source)} must fit on one device to write its own text, and its "
+                f"{needs.full / 2**30:.1f} GiB do not. Give a file of text as --data."
+            )
+        writer = Model(model.files.source, model.dtype, model.device, model.trust_remote_code)
+        writer.load_all()
+        return writer.network
+
+    path, trusts = None if data is None else os.fspath(data), model.trust_remote_code
     return token_windows(
-        model.files.source, path, count, length, held_out=held_out, trust_remote_code=model.trust_remote_code
+        model.files.source, path, count, length, held_out=held_out, load=load, trust_remote_code=trusts
     )
 
 

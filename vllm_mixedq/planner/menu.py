@@ -1,11 +1,12 @@
 """The schemes that each unit can be given, as the resolver would run them on the target."""
 
-import importlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from vllm_mixedq.errors import MixedqError, RecipeError, printable
+from vllm_mixedq.planner import portability
+from vllm_mixedq.planner.ct_config import why_not_exportable
 from vllm_mixedq.planner.outline import Outline, UnitOutline
 from vllm_mixedq.planner.scores import Change, changes_of
 from vllm_mixedq.recipes.patterns import NameSet
@@ -155,13 +156,12 @@ class Offer:
         """Say why `mixedq quantize` could not write the unit, or stock vLLM not load it, if the plan is for that."""
         if not (self.is_gptq or self.is_portable):
             return None
-        portability = importlib.import_module("vllm_mixedq.planner.portability")
         kinds = list(dict.fromkeys((plan.weight, plan.input) for plan in plans))
         if self.is_portable and (reason := portability.why_stock_refuses_mix(kinds, bool(unit.num_experts))):
             return f"stock vLLM: {reason}"
         rows = [plan.shard.rows or 0 for plan in plans[: len(plans) // max(1, unit.num_experts)]]
         for weight, input in kinds:
-            if reason := portability.why_not_exportable(weight, input):
+            if reason := why_not_exportable(weight, input):
                 return f"compressed-tensors: {reason}"
             stock = self.is_portable and portability.why_stock_refuses(
                 weight, input, rows, unit.cols, bool(unit.num_experts)

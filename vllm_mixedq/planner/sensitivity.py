@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from vllm_mixedq.kernels.cpu_quantizer import quantize
+from vllm_mixedq.numerics import gptq
 from vllm_mixedq.numerics.weights import dequantize
 from vllm_mixedq.planner.gradients import Trace
 from vllm_mixedq.planner.modules import InputRounding, Matrix
@@ -24,8 +25,6 @@ from vllm_mixedq.schemes.schema import WeightScheme, hadamard_block
 SAMPLED_ROWS = 96
 
 _SIGNED_SUMS = 32
-_GPTQ_DAMPING = 0.01
-_GPTQ_SHRINKAGE = 0.1
 _GPTQ_REFIT = 0.7
 
 
@@ -133,15 +132,9 @@ def _signed_sums(trace: Trace, rows: Tensor) -> Tensor:
 def error_feedback(inputs: Sequence[Tensor]) -> Tensor:
     """Return the `[K, K]` map from a row's rounding errors to its change once GPTQ has passed them on."""
     x = torch.cat(list(inputs)).float()
-    hessian = x.T @ x
-    energy = hessian.diagonal().clone()
-    # Few tokens show correlations that are not there, and GPTQ will see more of them than this.
-    hessian.diagonal().add_(energy * (_GPTQ_SHRINKAGE * x.shape[1] / len(x)) + _GPTQ_DAMPING * energy.mean() + 1e-20)
-    # GPTQ takes the strongest column first, and the factor's last column is the one that is given all the others.
-    order = energy.argsort(stable=True)
-    factor = torch.linalg.cholesky(hessian[order][:, order])
-    feedback = torch.linalg.solve_triangular(factor, factor.diagonal().diag(), upper=False, left=False)
-    back = order.argsort()
+    curvature = gptq.Curvature(gptq.damped(gptq.second_moments(x), len(x)))
+    feedback = torch.linalg.solve_triangular(curvature.root, curvature.root.diagonal().diag(), upper=True, left=False)
+    back = curvature.order.argsort()
     return feedback[back][:, back]
 
 

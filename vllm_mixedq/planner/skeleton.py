@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from vllm_mixedq.errors import CheckpointError, UnsupportedError, printable, quoted
+from vllm_mixedq.errors import CheckpointError, MixedqError, UnsupportedError, printable, quoted
 from vllm_mixedq.planner import units
 from vllm_mixedq.planner.files import Files
 from vllm_mixedq.planner.modules import Experts, Matrix, Source
@@ -77,7 +77,14 @@ class Skeleton:
             raise self.missing(f"{path}.weight")
         return self._modules[path]
 
-    def missing(self, tensor: str) -> CheckpointError:
+    def missing(self, tensor: str) -> MixedqError:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import WeightConverter, apply_converters
+
+        converters = [step for step in get_model_conversion_mapping(self.network) if isinstance(step, WeightConverter)]
+        converted = (apply_converters(key, converters) for key in self.on_disk if ".experts." not in key)
+        if source := next((pattern for _, pattern in converted if pattern), None):
+            return self.unsupported(f"Transformers rearranges its tensors {quoted(source)} as it loads them")
         return CheckpointError(f"{quoted(self._files.source)} lacks the tensor {quoted(tensor)}. {DAMAGED}")
 
     def _take_apart(self, block: int, layer: nn.Module) -> None:
