@@ -24,6 +24,11 @@ DEFAULT_MENU = (
     *("int3_g128", "int4_g32", "int4_g64", "int4_g128", "int8_g64", "int8_channel", "fp8_channel", "fp8_block"),
     "none",
 )
+# Transformers loads no packed zero points, and GPTQ's signed scales do as well without them.
+EXPORT_MENU = (
+    *(f"int{bits}_g{group}" for bits in (3, 4, 5, 6) for group in (32, 64, 128)),
+    *("int7_g64", "int7_g128", "int8_g64", "int8_g128", "int8_channel", "fp8_channel", "fp8_block", "none"),
+)
 
 
 @dataclass(frozen=True)
@@ -44,8 +49,9 @@ class Choice:
         return "+".join(dict.fromkeys(name_of(plan.weight) for plan in self.plans))
 
 
-def read_menu(menu: str | Sequence[str] | None) -> list[WeightScheme | None]:
-    names = DEFAULT_MENU if menu is None else menu.split(",") if isinstance(menu, str) else menu
+def read_menu(menu: str | Sequence[str] | None, is_for_export: bool) -> list[WeightScheme | None]:
+    usual = EXPORT_MENU if is_for_export else DEFAULT_MENU
+    names = usual if menu is None else menu.split(",") if isinstance(menu, str) else menu
     try:
         schemes = list(dict.fromkeys(parse_weight(name) for name in names if name.strip()))
     except RecipeError as failure:
@@ -168,7 +174,6 @@ class Offer:
             )
             if stock:
                 return f"stock vLLM: {stock}"
-            is_ours_to_avoid = self.is_default_menu or self.is_portable
-            if is_ours_to_avoid and (reason := portability.why_transformers_refuses(weight, input, unit.cols)):
+            if self.is_default_menu and (reason := portability.why_transformers_refuses(weight, input, unit.cols)):
                 return f"Transformers: {reason}"
         return None

@@ -111,7 +111,7 @@ def plan(
     if strategy != KL and (budget.kind == "max-kl" or data is not None):
         flag = "--max-kl" if data is None else "--data"
         raise MixedqError(f"--strategy {strategy} reads no text and predicts no KL. Leave out it, or {flag}.")
-    schemes = read_menu(menu)
+    schemes = read_menu(menu, is_for_export=portable or rounding == "gptq")
     start, loaded = _starting_recipe(recipe, rounding)
     chosen = parse_target(target) if target is not None else loaded.target or local_device()
     text_path = None if data is None else Path(data).expanduser()

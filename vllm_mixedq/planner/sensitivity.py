@@ -14,13 +14,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from vllm_mixedq.kernels.cpu_quantizer import quantize
-from vllm_mixedq.numerics import gptq
-from vllm_mixedq.numerics.weights import dequantize
+from vllm_mixedq.numerics import codes, gptq
+from vllm_mixedq.numerics.weights import dequantize, in_groups
 from vllm_mixedq.planner.gradients import Trace
 from vllm_mixedq.planner.modules import InputRounding, Matrix
 from vllm_mixedq.planner.scores import Change, InputChange, WeightChange
 from vllm_mixedq.planner.units import Unit
-from vllm_mixedq.schemes.schema import WeightScheme, hadamard_block
+from vllm_mixedq.schemes.elements import Scale
+from vllm_mixedq.schemes.schema import WHOLE, WeightScheme, hadamard_block
 
 SAMPLED_ROWS = 96
 
@@ -45,8 +46,19 @@ def predict(
 
 
 def rounding_error(weight: Tensor, scheme: WeightScheme, rounding: str) -> Tensor:
+    is_grouped = scheme.block[0] == 1 and scheme.block[1] != WHOLE and scheme.scale in (Scale.HALF, Scale.FP32)
+    if rounding == "gptq" and is_grouped and scheme.element.is_integer and not scheme.zero_point:
+        return _error_with_signed_scales(weight, scheme)
     block = hadamard_block(scheme, None, weight.shape[1])
     return dequantize(quantize(weight, scheme, "clip" if rounding == "clip" else "rtn", block)).sub_(weight)
+
+
+def _error_with_signed_scales(weight: Tensor, scheme: WeightScheme) -> Tensor:
+    """GPTQ puts a symmetric group's largest value on the lowest code, whichever its sign."""
+    groups = in_groups(weight, scheme.block[1])
+    steps = groups.gather(2, groups.abs().argmax(2, keepdim=True)) / -scheme.element.midpoint
+    rounded = codes.round_to(scheme.element, groups / steps.where(steps != 0, torch.inf))
+    return rounded.mul_(steps).sub_(groups).flatten(1)[:, : weight.shape[1]]
 
 
 def sample_rows(importance: Tensor, count: int) -> tuple[Tensor, Tensor]:
