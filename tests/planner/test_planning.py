@@ -13,6 +13,7 @@ from tests.support.architectures import SHAPES, write_architecture
 from tests.support.engines import generate
 from tests.support.mixedq import as_fp8_checkpoint, built_layers, edited_copy, serve
 from tests.support.models import random_token_ids, reference_distributions, write_model
+from tests.test_benchmarks import results
 from vllm_mixedq import MixedqError, evaluate, explain, plan
 from vllm_mixedq.kernels.race.candidates import OwnKernel
 from vllm_mixedq.kernels.race.case import Case
@@ -170,6 +171,22 @@ def test_the_users_rules_are_locked(dense, common):
     assert any("leaves out lm_head" in warning for warning in result.warnings)
 
 
+@pytest.mark.parametrize(
+    "written",
+    [
+        "\ufeffWeight: fp8_block\r\nDynamic: ['-:.*\\.0\\.mlp']\r\n",
+        "bits: 4\ngroup_size: 32\nmodules_to_not_convert: layers.0.mlp\n",
+        "weight: &a [int4_g32]\ndynamic:\n  '.*0.mlp.(gate|up)': &b {weight: none}\n  '.*0.mlp.down': *b\n",
+    ],
+)
+def test_any_spelling_of_the_starting_recipe_carries_over(written, dense, common, tmp_path):
+    (tmp_path / "start.yaml").write_text(written)
+    result = plan(dense, bits=8, recipe=tmp_path / "start.yaml", **common)
+    result.save(tmp_path / "start.yaml", force=True)
+    assert resolved(dense, tmp_path / "start.yaml") == result.schemes
+    assert result.schemes == plan(dense, bits=8, recipe={"ignore": ["layers.0.mlp"]}, **common).schemes
+
+
 def test_layers_that_are_quantized_on_disk_are_locked(dense, common, tmp_path):
     free = [f"model.layers.{number}.mlp.down_proj" for number in range(3)]
     partly = as_fp8_checkpoint(dense, tmp_path / "partly", ignored=free)
@@ -244,3 +261,10 @@ def test_a_missing_library_is_named_before_any_work(dense, tmp_path, mixedq, mon
     code, _, err = mixedq("plan", dense, "--bits", 5, "-o", tmp_path / "r.yaml", "--plot", tmp_path / "r.png")
     assert code == 2
     assert "pip install matplotlib" in err
+
+
+@pytest.mark.slow
+def test_the_cost_benchmark_runs(sparse, text, tmp_path):
+    rows = results(tmp_path, "planner_cost.py", "--model", sparse, "--data", text, "--length", 16, "--modes", "offload")
+    assert [row["run"] for row in rows] == ["offload", "a second budget"]
+    assert rows[1]["peak_mib"] < rows[0]["peak_mib"] / 2

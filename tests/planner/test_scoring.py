@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from vllm_mixedq import MixedqError, evaluate, plan
+from vllm_mixedq.numerics.gptq import Curvature, damped, gptq
 from vllm_mixedq.numerics.quantizer import quantize
 from vllm_mixedq.numerics.weights import dequantize
 from vllm_mixedq.planner import memory, scoring, sensitivity
@@ -53,6 +54,16 @@ def test_gptq_is_predicted_to_cancel_only_what_correlated_inputs_allow():
     for x, least, most in ((noise, 0.97, 1.02), (noise + 3 * noise[:, :1], 0.1, 0.2)):
         left = (errors @ sensitivity.error_feedback([x]) @ x.T).square().sum() / (errors @ x.T).square().sum()
         assert least < left < most
+
+
+@pytest.mark.parametrize("name", ["int3_g32", "int4_g128"])
+def test_the_error_that_is_scored_for_gptq_is_near_gptqs_own(name):
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(4000, 160, generator=generator) + torch.randn(4000, 1, generator=generator)
+    weight, scheme = torch.randn(64, 160, generator=generator), parse_weight(name)
+    real = dequantize(gptq(weight, scheme, Curvature(damped(x.T @ x, len(x))), signed_scales=True)) - weight
+    scored = sensitivity.rounding_error(weight, scheme, "gptq") @ sensitivity.error_feedback([x])
+    assert float((scored @ x.T).square().sum() / (real @ x.T).square().sum()) == pytest.approx(1.1, abs=0.15)
 
 
 @pytest.mark.parametrize("model", ["dense", "sparse"])

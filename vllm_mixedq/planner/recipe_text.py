@@ -1,6 +1,7 @@
 """Write a plan as a recipe that a person can read and edit."""
 
 import itertools
+import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -46,7 +47,7 @@ def write_recipe(
             patterns = _patterns(by_weight[weight], [unit for unit in weights if kind_of(unit) == kind], has_locks)
             rules += [f"- {_dump(f'+:{pattern}', quote=True)}: {weight}" for pattern in patterns]
     body = ["dynamic:", *(f"  {line}" for line in rules)] if rules else []
-    return "\n".join([*map(_comment, header), _dump(settings, flow=False), *body, ""])
+    return "\n".join([*map(_comment, header), _dump(settings), *body, ""])
 
 
 def kind_of(unit: UnitOutline) -> str:
@@ -94,7 +95,8 @@ def _comment(text: str) -> str:
     return f"# {printable(text)}"
 
 
-def _dump(data: Any, flow: bool | None = None, quote: bool = False) -> str:
+def _dump(data: Any, quote: bool = False) -> str:
     style = "'" if quote else None
-    text = yaml.safe_dump(data, default_style=style, default_flow_style=flow, sort_keys=False, width=1 << 20)
+    # The copy shares no object, so YAML writes no anchors, which could clash between the parts.
+    text = yaml.safe_dump(json.loads(json.dumps(data)), default_style=style, sort_keys=False, width=1 << 20)
     return text.rstrip()

@@ -20,6 +20,7 @@ def solve(units: Sequence[Sequence[Option]], limit: float) -> list[int] | None:
     """
     if sum(min(option.cost for option in options) for options in units) > limit:
         return None
+    limit = min(limit, sum(max(option.cost for option in options) for options in units))
     price, known = _greedy(units, limit)
     priced = [np.array([loss + price * cost for cost, loss in options]) for options in units]
     floor = sum(values.min() for values in priced) - price * limit
