@@ -1,4 +1,4 @@
-"""What does `explain` cost: for one layer, for a config that lists very many, and for a very large model?"""
+"""What does `explain` cost: for one layer, for a config that lists very many, and for very large models?"""
 
 import argparse
 import json
@@ -25,6 +25,18 @@ LLAMA_405B = {
     "max_position_embeddings": 131072,
     "dtype": "bfloat16",
 }
+DEEPSEEK_V3 = {
+    "model_type": "deepseek_v3",
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "hidden_size": 7168,
+    "num_hidden_layers": 61,
+    "n_routed_experts": 256,
+    "moe_intermediate_size": 2048,
+    "max_position_embeddings": 163840,
+    "dtype": "bfloat16",
+    "quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+}
+DEEPSEEK_RECIPE = r"{dynamic: {'+:.*\.[1-3]\d\.mlp\.experts': int4_g128, '+:.*\.experts.*down_proj': int6_g64}}"
 # As many as the largest published ModelOpt config.
 NUM_ENTRIES = 22_422
 
@@ -58,6 +70,8 @@ def main() -> None:
         (folder / "config.json").write_text(json.dumps(LLAMA_405B))
         one_layer, _ = command_cost(folder, "--layer", "model.layers.7.self_attn.q_proj")
         whole_seconds, whole_gib = command_cost(folder, "--target", "sm90", "--tp", 8)
+        (folder / "config.json").write_text(json.dumps(DEEPSEEK_V3))
+        moe_seconds, moe_gib = command_cost(folder, "--recipe", DEEPSEEK_RECIPE, "--target", "sm90", "--tp", 8)
         few, many = listed_model(folder / "few", NUM_ENTRIES), listed_model(folder / "many", 10 * NUM_ENTRIES)
         rivals = {
             "few": lambda: explain(folder / "few", target="sm100", layers=few),
@@ -68,6 +82,8 @@ def main() -> None:
         "one_layer_seconds": one_layer,
         "llama_405b_seconds": whole_seconds,
         "llama_405b_peak_gib": whole_gib,
+        "deepseek_v3_seconds": moe_seconds,
+        "deepseek_v3_peak_gib": moe_gib,
         f"{NUM_ENTRIES}_entries_seconds": round(seconds["few"], 2),
         "cost_of_ten_times_the_entries": round(seconds["many"] / seconds["few"], 1),
     }

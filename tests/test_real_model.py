@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct with the example recipes, served and offline."""
+"""Real models with the example recipes, served and offline."""
 
 import json
 import subprocess
@@ -13,6 +13,7 @@ from tests.support.mixedq import built_layers
 from tests.support.processes import QUESTION, SMOLLM2, running_server, user_environment
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 CAPITALS = {"France": "Paris", "Italy": "Rome", "Japan": "Tokyo", "Germany": "Berlin"}
 OFFLINE = f"""
 import json, sys
@@ -84,3 +85,14 @@ def test_many_schemes_and_a_split_qkv():
     assert "Paris" in answer.outputs[0].text
     assert len({layer[1] for layer in built} - {"none"}) >= 5
     assert len([layer for layer in built if layer[0] == "model.layers.5.self_attn.qkv_proj"]) == 3
+
+
+@pytest.mark.slow
+def test_granite_is_served_with_experts_in_two_precisions(tmp_path):
+    command = [Path(sys.executable).with_name("vllm"), "serve", GRANITE, "--quantization", "mixedq"]
+    command += ["--hf-overrides.mixedq", EXAMPLES / "moe.yaml", "--max-model-len", 256]
+    with running_server(command, tmp_path / "log") as client:
+        reply = client.chat.completions.create(model=GRANITE, messages=QUESTION, temperature=0, max_tokens=12)
+    assert "Paris" in reply.choices[0].message.content
+    rows = [line.split()[-6:-2] for line in (tmp_path / "log").read_text().splitlines()]
+    assert ["fp8_block", "none", "cpu", "80"] in rows and ["int4_g32", "none", "cpu", "16"] in rows

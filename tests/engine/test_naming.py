@@ -8,7 +8,13 @@ from vllm.model_executor.models.utils import WeightsMapper
 
 from vllm_mixedq import explain
 from vllm_mixedq.engine.naming import Naming
-from vllm_mixedq.recipes.headers import TensorIndex
+from vllm_mixedq.recipes.checkpoint import Checkpoint
+from vllm_mixedq.recipes.experts import expert_layers
+from vllm_mixedq.recipes.headers import TensorIndex, TensorInfo
+from vllm_mixedq.recipes.parsing import load_recipe
+from vllm_mixedq.recipes.resolver import Resolver
+from vllm_mixedq.schemes.kernels import Machine
+from vllm_mixedq.schemes.targets import CPU
 
 SMALL_TEXT = {"num_hidden_layers": 4, "vocab_size": 1024}
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
@@ -90,3 +96,17 @@ def test_the_language_model_inside_compiles_under_the_recipe_and_the_kernels(hyb
 def test_an_output_head_is_left_alone_whatever_it_is_called(tmp_path):
     folder = config_only(tmp_path, "whisper", "WhisperForConditionalGeneration")
     assert by_name(explain(folder, {"dynamic": {"+:.*proj": "fp8_channel"}}))["proj_out"].weight == "none"
+
+
+def test_an_exclusion_by_the_checkpoints_name_reaches_a_draft_with_another_root():
+    names = [
+        f"language_model.mtp.layers.{n}.mixer.experts.0.{leaf}_proj.weight" for n in (0, 1) for leaf in ("up", "down")
+    ]
+    tensors = TensorIndex(dict.fromkeys(names, TensorInfo("BF16", (64, 64))))
+    naming, recipe = Naming(tensors), load_recipe({"ignore": ["language_model.mtp.layers.0*"]})
+    naming.search_under_other_roots()
+    resolver = Resolver(recipe, Checkpoint(None, tensors), Machine(CPU, CPU))
+    for number, is_skipped in ((0, True), (1, False)):
+        name = f"mtp.layers.{number}.mixer.experts"
+        layers = expert_layers(name, [0], tensors, is_gated=False, names_of=naming.names_of)
+        assert [resolver.resolve(layer).is_untouched_16_bit for layer in layers] == [is_skipped] * 2

@@ -20,9 +20,7 @@ def quantized_in_draft(worker):
     }
 
 
-@pytest.mark.parametrize(
-    "method", ["mtp", pytest.param("eagle", marks=pytest.mark.xfail(reason="an EAGLE draft gets no recipe"))]
-)
+@pytest.mark.parametrize("method", ["mtp", "eagle"])
 def test_a_draft_gets_the_recipe_and_changes_no_logprob(tmp_path, method):
     speculation = {"method": method, "num_speculative_tokens": 2}
     if method == "mtp":

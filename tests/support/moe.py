@@ -38,3 +38,8 @@ def reference_with_experts(folder, experts, dense=()):
 def _place(name):
     words = name.split(".")
     return next(word for word in words if word.isdigit()), words[-1]
+
+
+def experts_of(folder):
+    """A 16-bit checkpoint's float32 stacks, by layer number and projection."""
+    return {_place(name): stack.data for name, stack in load_reference(folder).named_parameters() if stack.ndim == 3}

@@ -10,6 +10,7 @@ from vllm_mixedq.engine.summary import format_bytes, format_fallbacks, format_ta
 from vllm_mixedq.errors import printable
 
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d{1,9}(?=\.)")
+_EXPERT_NUMBER = re.compile(r"experts\.(\d{1,9})\.\w+$")
 
 
 def render(explanation: Explanation) -> str:
@@ -22,7 +23,7 @@ def render(explanation: Explanation) -> str:
 
 
 def _one_layer(layer: LayerReport) -> list[str]:
-    others = [shard.rpartition(".")[2] for shard in layer.shards if shard != layer.name]
+    others = _short_names(shard for shard in layer.shards if shard != layer.name)
     rows = [
         ("stored", layer.stored),
         ("weight", layer.weight),
@@ -42,7 +43,7 @@ def _folded_table(layers: list[LayerReport]) -> list[str]:
     for layer in layers:
         name = layer.name
         if parts_of[name] > 1:
-            name += f" ({', '.join(shard.rpartition('.')[2] for shard in layer.shards)})"
+            name += f" ({', '.join(_short_names(layer.shards))})"
         number = _LAYER_NUMBER.search(name)
         before, after = (name[: number.start()], name[number.end() :]) if number else (name, "")
         key: tuple[str, ...] = before, after, layer.stored, layer.weight, layer.input, layer.kernel, layer.rule or ""
@@ -55,6 +56,15 @@ def _folded_table(layers: list[LayerReport]) -> list[str]:
         numbers = _ranges(number for number, _ in members) if after else ""
         table.append((before + numbers + after, *columns, format_bytes(sum(size for _, size in members))))
     return format_table(table, num_right_aligned=1)
+
+
+def _short_names(shards: Iterable[str]) -> list[str]:
+    """Name shards within their layer. Experts that differ only in their number share a name."""
+    experts: dict[str, list[int]] = defaultdict(list)
+    for shard in shards:
+        match = _EXPERT_NUMBER.search(shard)
+        experts[shard.rpartition(".")[2]] += [int(match[1])] if match else []
+    return [f"{_ranges(numbers)}.{leaf}" if numbers else leaf for leaf, numbers in experts.items()]
 
 
 def _ranges(numbers: Iterable[int]) -> str:

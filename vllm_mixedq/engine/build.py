@@ -51,7 +51,7 @@ class ModelBuild:
         """The layers that hold no weight of their own."""
         self.notes: list[str] = []
         self.places = Places(device, offload.waiting_place(device))
-        self.is_draft = False
+        self.is_draft = self.has_draft = False
         self.tp_size = tp_size
         self.compile_key = CompileKey()
         self.methods: list[QuantizedMethod] = []
@@ -108,6 +108,8 @@ class ModelBuild:
         """Race now, while the memory that the weights will take is free."""
         if not self._has_raced:
             self._has_raced = True
+            for method in self.methods:
+                method.mark_weight(is_loading=True)
             expected = (one for method in self.methods for one in method.expected_cases())
             self.kernels.choose_together([(one.case, one.pinned_kernel) for one in expected])
 
@@ -124,14 +126,16 @@ class ModelBuild:
             self.plans |= {plan.layer.name: plan for plan in method.plans}
         # A graph holds each layer's kernels and layout, and vLLM hashes the config just before it compiles.
         chosen = [(m.plans[0].layer.name, need, self.kernels.choice(*need)) for m in loaded for need in m.needs()]
-        self.compile_key.add("kernels", chosen)
+        self.compile_key.add("draft kernels" if self.is_draft else "kernels", chosen)
         if get_tensor_model_parallel_rank() == 0:
             self._log()
 
     def _log(self) -> None:
         logger.info("%s", summary_table(self.plans.values(), self.tied, self.resolver.recipe, self.machine))
-        # A pipeline stage builds only its own layers, so it cannot tell that a rule matches none.
-        unused = self.resolver.usage.unused() if get_pp_group().world_size == 1 else []
+        if self.has_draft:
+            self.resolver.usage.used(self.resolver.recipe.matcher.find(self.tensors.modules))
+        # A pipeline stage or a draft builds only its own layers, so it cannot tell that a rule matches none.
+        unused = self.resolver.usage.unused() if get_pp_group().world_size == 1 and not self.is_draft else []
         for warning in (*self.warnings(), *unused):
             logger.warning("%s", warning)
 
@@ -149,4 +153,7 @@ def start_build(
     machine = machine_for(local_target(), recipe.target, in_engine=True)
     build = ModelBuild(Resolver(recipe, checkpoint, machine), local_torch_device(), is_dummy=is_dummy)
     build.compile_key = compile_key
+    build.has_draft, build.is_draft = model_loader.speculation() is not None, model_loader.is_draft(running)
+    if build.is_draft:
+        build.naming.search_under_other_roots()
     return build

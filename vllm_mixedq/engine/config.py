@@ -6,7 +6,8 @@ The config is made in the front end, where the recipe is read, and is pickled to
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import weakref
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from vllm.model_executor.layers.quantization import register_quantization_config
@@ -28,15 +29,17 @@ NAME = "mixedq"
 class MixedqConfig(QuantizationConfig):
     recipe: Recipe
     checkpoint: Checkpoint
+    _target: ClassVar[tuple[Recipe, CompileKey] | None] = None
+    """Of the model that this process last built. Its draft is built next."""
 
     def __init__(self) -> None:
         super().__init__()
         self.compile_key = CompileKey()
         self.build: ModelBuild | None = None
-        self._loader_id: int | None = None
+        self._loader: weakref.ref[Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"build": None, "_loader_id": None}
+        return self.__dict__ | {"build": None, "_loader": None}
 
     def get_name(self) -> str:
         return NAME
@@ -112,7 +115,12 @@ class MixedqConfig(QuantizationConfig):
 
         running = model_loader.running_loader()
         # A draft model can be built from the same config, by another loader.
-        if self.build is None or (running is not None and id(running[0]) != self._loader_id):
+        if self.build is None or (running is not None and running[0] is not (self._loader and self._loader())):
+            if not model_loader.is_draft(running):
+                MixedqConfig._target = self.recipe, self.compile_key
+            elif MixedqConfig._target is not None:
+                # vLLM does not pass the overrides on to a draft, and a worker may not have the recipe's file.
+                self.recipe, self.compile_key = MixedqConfig._target
             self.build = start_build(self.recipe, self.checkpoint, self.compile_key, running)
-            self._loader_id = id(running[0]) if running else None
+            self._loader = weakref.ref(running[0]) if running else None
         return self.build

@@ -16,6 +16,7 @@ from vllm_mixedq.kernels.ops import kernel_named
 from vllm_mixedq.kernels.race import runner
 from vllm_mixedq.kernels.race.candidates import Candidate, OwnKernel
 from vllm_mixedq.kernels.race.case import Case
+from vllm_mixedq.kernels.race.expert_case import GroupedCase
 from vllm_mixedq.kernels.race.table import default_folder, device_name, library_versions
 from vllm_mixedq.kernels.race.trial import Job, Trial
 from vllm_mixedq.schemes.fallback import why_not_native
@@ -36,6 +37,8 @@ _SCHEMES = {
     "nvfp4": "nvfp4",
 }
 _SHAPE, _BATCH_SIZES = (512, 1024), (1, 32, 300)
+# The number of experts and of choices, for the first few of the cases.
+_EXPERTS, _NUM_GROUPED = (4, 2), 4
 _INTERPRETED_SHAPE, _INTERPRETED_BATCH_SIZES = (40, 256), (1,)
 # Only settings that bear on kernels, so that a report gives nothing else away.
 _VARIABLES = (
@@ -84,7 +87,8 @@ class Doctor:
 
     def _native_jobs(self) -> Iterator[Job]:
         chooser = KernelChooser(self._machine)
-        for case in self._cases(self._machine.target, _SHAPE):
+        dense = list(self._cases(self._machine.target, _SHAPE))
+        for case in (*dense, *(GroupedCase(one, *_EXPERTS, is_down=True) for one in dense[:_NUM_GROUPED])):
             candidates: list[Candidate] = chooser.candidates(case, None)
             if candidates and candidates[0].kernel == NATIVE_CPU:
                 forms = getattr(kernel_named(NATIVE_CPU), "forms", ())

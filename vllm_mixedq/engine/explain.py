@@ -61,7 +61,8 @@ def _explain_named(resolver: Resolver, names: Sequence[str], tp: int) -> Explana
         for part in plan.parts():
             if own := [shard for shard in part if name in shard.shard.names or not is_one_shard]:
                 reports.append(LayerReport.of(plan, part, name, None, described=own))
-        if tensors and not tensors.tensors_of(reports[-1].shards[0]):
+        asked = next((shard for shard in plan.layer.shards if name in shard.names), plan.layer.shards[0])
+        if tensors and not tensors.tensors_of(plan.layer.names_on_disk(asked)[0]):
             hint = printable(did_you_mean(name, tensors.modules)) if len(warnings) < _MAX_SUGGESTIONS else ""
             warnings.append(f"the checkpoint has no tensors under '{printable(name)}'.{hint}")
     return Explanation(

@@ -112,6 +112,9 @@ class QuantizedMethod(ABC):
         slot = self._slots[name] = kind(torch.empty(shape, dtype=dtype, device="meta"), requires_grad=False)
         slot.weight_loader = loader
         self.layer.register_parameter(name, slot)
+        if name == "weight":
+            self._weight_dtype = dtype
+            self.mark_weight(is_loading=False)
         return slot
 
     def _take(self, tensor_key: Hashable, receive: Callable[[], None]) -> None:
@@ -149,9 +152,8 @@ class QuantizedMethod(ABC):
 
     def mark_weight(self, is_loading: bool) -> None:
         """Models take a 16-bit `weight` for one to multiply by, and MLA casts its input to most dtypes but uint8."""
-        if "weight" in self._slots:
-            weight = self.layer.weight
-            weight.data = weight.new_empty(0, dtype=self._slots["weight"].dtype if is_loading else torch.uint8)
+        if isinstance(weight := getattr(self.layer, "weight", None), Slot):
+            weight.data = torch.empty_like(weight, dtype=self._weight_dtype if is_loading else torch.uint8)
 
     def _refuse_another_loader(self, layer: nn.Module) -> None:
         """Mamba replaces a loader when the TP size does not divide its groups, and some models tie weights by hand."""

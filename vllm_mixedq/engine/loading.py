@@ -13,8 +13,9 @@ from torch import Tensor
 from vllm_mixedq.engine.geometry import Geometry, Span
 from vllm_mixedq.engine.offload import moved
 from vllm_mixedq.errors import CheckpointError
+from vllm_mixedq.kernels.cpu_quantizer import quantize
 from vllm_mixedq.numerics import sharding
-from vllm_mixedq.numerics.quantizer import quantize, require_finite
+from vllm_mixedq.numerics.quantizer import require_finite
 from vllm_mixedq.numerics.stored import StoredModule, info_of
 from vllm_mixedq.numerics.weights import QuantizedWeight, dequantize
 from vllm_mixedq.recipes.checkpoint import DAMAGED

@@ -4,6 +4,7 @@ import inspect
 from pathlib import Path
 from typing import Any
 
+from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
@@ -18,6 +19,16 @@ def running_loader() -> tuple[Any, Any] | None:
             return frame.f_locals["self"], frame.f_locals["model_config"]
         frame = frame.f_back
     return None
+
+
+def speculation() -> Any:
+    config = get_current_vllm_config_or_none()
+    return config and config.speculative_config
+
+
+def is_draft(running: tuple[Any, Any] | None) -> bool:
+    settings = speculation()
+    return bool(running and settings and settings.target_model_config is not running[1] is settings.draft_model_config)
 
 
 def require_every_tensor(loader: Any) -> None:

@@ -3,6 +3,7 @@
 Rules are never rewritten, since a regex cannot be: each layer is given all its names instead.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from vllm_mixedq.recipes.layers import USUAL_FUSIONS, sibling
 
 # A mapper's keys are parts of tensor names, and often end in a dot, which a module's name lacks.
 _TENSOR = ".weight"
+_DRAFT_ROOT = re.compile(r"\.(?=mtp)")
 
 
 class Naming:
@@ -18,6 +20,12 @@ class Naming:
         self._tensors = tensors
         self._mappers: list[Any] = []
         self._on_disk: dict[str, str] = {}
+
+    def search_under_other_roots(self) -> None:
+        """A draft model is built as `mtp...`, whatever its checkpoint puts before that."""
+        for module in self._tensors.modules:
+            for root in _DRAFT_ROOT.finditer(module):
+                self._on_disk.setdefault(module[root.end() :], module)
 
     def add_mapper(self, mapper: Any) -> None:
         """Take a model's `WeightsMapper`. The outermost model's comes first, and it wins."""

@@ -34,9 +34,12 @@ class LayerReport:
         first, described = part[0], described or part
         # In a promoted layer, the rule that counts is that of the shard that the others follow.
         leader = min(described, key=lambda shard: (len(shard.fallbacks), shard.rule is None))
+        # The name of a stack would not say which of its experts a part has.
+        is_named_alone = plan.layer.is_stacked and len(part) < len(plan.shards)
+        names = (one.shard.name if is_named_alone else plan.layer.names_on_disk(one.shard)[0] for one in part)
         return LayerReport(
             name=name,
-            shards=list(dict.fromkeys(plan.layer.names_on_disk(shard.shard)[0] for shard in part)),
+            shards=list(dict.fromkeys(names)),
             rule=leader.rule.text if leader.rule else None,
             stored=name_of(first.stored),
             weight=name_of(first.weight),

@@ -12,8 +12,10 @@ from vllm_mixedq.engine.build import ModelBuild
 from vllm_mixedq.engine.geometry import Geometry
 from vllm_mixedq.engine.lifecycle import Slot, is_left_out
 from vllm_mixedq.engine.loading import require_16_bit
-from vllm_mixedq.errors import UnsupportedError
+from vllm_mixedq.errors import CheckpointError, UnsupportedError
 from vllm_mixedq.numerics.quantizer import require_finite
+from vllm_mixedq.recipes.checkpoint import DAMAGED
+from vllm_mixedq.recipes.headers import TensorIndex
 from vllm_mixedq.recipes.plans import LayerPlan
 from vllm_mixedq.recipes.storage import describe
 
@@ -31,6 +33,7 @@ class Checked:
     def create_weights(self: Any, *arguments: Any, weight_loader: Callable[..., Any], **keywords: Any) -> None:
         @functools.wraps(weight_loader)
         def checking_loader(param: Tensor, loaded_weight: Tensor, *rest: Any, **more: Any) -> Any:
+            self._build.before_first_tensor()
             self._build.updates.note_16_bit_tensor()
             require_16_bit(self.plan.layer.name, loaded_weight)
             return weight_loader(param, loaded_weight, *rest, **more)
@@ -64,6 +67,8 @@ class Mixedq16BitMoEMethod(UnquantizedFusedMoEMethod):
         super().__init__(moe)
         self.plans = plans
         self._build = build
+        for plan in plans:
+            require_every_expert(plan, build.tensors)
 
     def create_weights(self, layer: Any, *arguments: Any, weight_loader: Callable[..., Any], **keywords: Any) -> None:
         @functools.wraps(weight_loader)
@@ -78,3 +83,11 @@ class Mixedq16BitMoEMethod(UnquantizedFusedMoEMethod):
     def process_weights_after_loading(self, layer: Any) -> None:
         self._build.after_last_tensor()
         super().process_weights_after_loading(layer)
+
+
+def require_every_expert(plan: LayerPlan, tensors: TensorIndex) -> None:
+    """vLLM counts a stack as loaded once any one expert has come."""
+    names = [plan.layer.names_on_disk(shard)[0] for shard in plan.layer.shards]
+    missing = [name for name in names if not tensors.tensors_of(name)]
+    if 0 < len(missing) < len(names):
+        raise CheckpointError(f"the tensor {describe(missing[0], 'weight')} is missing. {DAMAGED}")

@@ -147,7 +147,7 @@ def _starting_recipe(source: RecipeSource, rounding: str | None) -> tuple[dict[s
     if source is None:
         start, loaded = dict[str, Any](), Recipe()
     else:
-        document = parsing._open(source, "the inline recipe")
+        document = parsing.open_document(source, "the inline recipe")
         loaded = load_recipe(source)
         start = {str(key).strip().lower(): value for key, value in document.data.items()}
     if rounding in ("rtn", "clip") and rounding != loaded.defaults.rounding:

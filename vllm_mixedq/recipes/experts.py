@@ -116,9 +116,8 @@ def _layer(
         shared = stack or (_module_of(expert, whole, tensors) if len(leaves) > 1 else None)
         for leaf in leaves:
             own = None if shared else _module_of(expert, leaf, tensors)
-            names = dict.fromkeys([*filter(None, [own]), *(f"{root}.{number}.{leaf}" for root in roots)])
-            if not own:
-                names[f"{expert}.{_OTHER_SPELLINGS[leaf]}"] = None
+            usual = [*(f"{root}.{number}.{leaf}" for root in roots), f"{expert}.{_OTHER_SPELLINGS[leaf]}"]
+            names = dict.fromkeys([*filter(None, [own]), *usual])
             its_rows = local_rows if held is None or number in held else 0
             shards.append(Shard(tuple(names), rows, its_rows, stored_in=shared, expert=number))
     spellings = (f".{whole}", f".{_OTHER_SPELLINGS[whole]}", "")

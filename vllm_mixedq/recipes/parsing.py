@@ -35,7 +35,7 @@ def load_recipe(source: RecipeSource, label: str = "the inline recipe") -> Recip
     """Messages call a recipe that is not a file by `label`."""
     if source is None:
         return Recipe()
-    document = _open(source, label)
+    document = open_document(source, label)
     root = Value(document, document.data)
     if not root:
         raise root.error("the recipe is empty. Write at least `weight: fp8_block`, or give no recipe.")
@@ -58,7 +58,7 @@ def load_recipe(source: RecipeSource, label: str = "the inline recipe") -> Recip
     )
 
 
-def _open(source: object, label: str) -> Document:
+def open_document(source: object, label: str) -> Document:
     if isinstance(source, Mapping):
         return inline_document(dict(source), label)
     if isinstance(source, os.PathLike):
@@ -95,7 +95,8 @@ def _read_settings(fields: dict[str, Value], base: Settings) -> Settings:
     if fields["rounding"]:
         if fields["rounding"].word() == "gptq":
             raise fields["rounding"].error(
-                "gptq rounding needs calibration data, which loading does not have. Use rtn or clip."
+                "gptq rounding needs calibration data, which loading does not have. Use rtn or clip, "
+                "or run `mixedq quantize --rounding gptq`."
             )
         settings = replace(settings, rounding=fields["rounding"].one_of(("rtn", "clip")))
     return settings

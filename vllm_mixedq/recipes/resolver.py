@@ -100,7 +100,8 @@ class Resolver:
             settings = rule.settings or _AS_STORED
             verdict = "leaves it as stored, and wins over every `+:` rule" if skips else "is the first rule to match"
             reasons = [f"'{rule.text}' ({rule.where}) {verdict}"]
-        self.usage.saw(shard.name)
+        if not shard.expert:  # one expert's names are enough for suggestions
+            self.usage.saw(shard.name)
         self.usage.used(skips or eligible[:1])
         for number in hits:
             if number == winner or number in skips:
