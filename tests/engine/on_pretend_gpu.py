@@ -15,13 +15,12 @@ pretend(SM)
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from transformers import AutoConfig
 from vllm.config import set_current_vllm_config
-from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from tests.support.pretend_engine import CUDA, DTYPE, config_for, pretend_race
 from vllm_mixedq.engine import kernel_choice, tune
 from vllm_mixedq.engine.doctor import Doctor
-from vllm_mixedq.engine.single_rank import single_rank
 from vllm_mixedq.engine.stock import adapter
 from vllm_mixedq.engine.stock.layouts import family_of
 from vllm_mixedq.kernels.race import case as cases
@@ -31,9 +30,7 @@ from vllm_mixedq.kernels.race.case import PLAIN_LAYOUT, scratch_copy
 from vllm_mixedq.kernels.race.choice import Choice
 from vllm_mixedq.kernels.race.selection import Selection, select
 from vllm_mixedq.kernels.race.table import TimingTable
-from vllm_mixedq.kernels.race.timing import Stopwatch, Timing
 from vllm_mixedq.kernels.race.tuning import Tuner
-from vllm_mixedq.kernels.triton import launch
 from vllm_mixedq.numerics.quantizer import quantize
 from vllm_mixedq.recipes.checkpoint import read_quantization
 from vllm_mixedq.schemes import schema
@@ -42,8 +39,6 @@ from vllm_mixedq.schemes.kernels import Need, usual_stock_kernel
 from vllm_mixedq.schemes.names import parse_weight
 from vllm_mixedq.schemes.targets import gpu
 
-DTYPE = torch.bfloat16 if SM >= 80 else torch.float16
-CUDA = torch.device("cuda", 0)
 SHAPE = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 1, "vocab_size": 256}
 SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 128, "max_position_embeddings": 256}
 
@@ -54,20 +49,8 @@ def models(tmp_path_factory):
     for kind, architecture in (("llama", "LlamaForCausalLM"), ("qwen3", "Qwen3ForCausalLM")):
         folders[kind] = tmp_path_factory.mktemp(kind)
         AutoConfig.for_model(kind, architectures=[architecture], **SHAPE).save_pretrained(folders[kind])
-    with (
-        single_rank(),
-        mock.patch.object(launch, "run"),
-        mock.patch.object(Stopwatch, "time", return_value=Timing(1.0, 0.0)),
-        mock.patch.object(cases, "_GPU_BATCH_SIZES", (1, 64)),
-        # The emulator runs our CUDA kernel's Python; a fake tensor has no address to give it.
-        mock.patch.dict(os.environ, VLLM_DISABLED_KERNELS="cuda"),
-    ):
+    with pretend_race():
         yield folders
-
-
-def config_for(model, recipe, **arguments):
-    arguments |= {"hf_overrides": {"mixedq": recipe}, "skip_tokenizer_init": True, "dtype": DTYPE}
-    return EngineArgs(model=str(model), quantization="mixedq", **arguments).create_engine_config()
 
 
 def run_mlp(config, choose):

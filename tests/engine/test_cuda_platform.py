@@ -13,7 +13,8 @@ OTHER_SMS = [pytest.param(sm, marks=pytest.mark.slow) for sm in (75, 80, 86, 89,
 
 @pytest.mark.parametrize("sm", [90, *OTHER_SMS])
 def test_the_cuda_side_of_the_python(sm, tmp_path):
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", Path(__file__).with_name("on_pretend_gpu.py")]
+    files = sorted(Path(__file__).parent.glob("*on_pretend_gpu.py"))
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *files]
     environment = environment_with_stub_driver(tmp_path) | {"PRETEND_SM": str(sm)}
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-20_000:] + run.stderr[-2_000:]

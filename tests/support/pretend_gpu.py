@@ -4,6 +4,7 @@ Fake tensors hold no values, so what runs under this proves imports, arguments, 
 """
 
 import contextlib
+import functools
 import os
 import subprocess
 from types import SimpleNamespace
@@ -12,8 +13,10 @@ from unittest import mock
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
+from triton.runtime.jit import JITFunction
 
+_READS_OF_A_VALUE = ("__bool__", "__float__", "item")
 _DRIVER_FUNCTIONS = ("cuGetProcAddress_v2", "cuPointerGetAttribute", "cuTensorMapEncodeTiled")
 
 
@@ -26,36 +29,67 @@ def environment_with_stub_driver(folder):
     return os.environ | settings | {"MIXEDQ_HOST": "off", "VLLM_LOGGING_LEVEL": "ERROR"}
 
 
+@functools.cache
 def pretend(sm):
     """Call this before anything imports vLLM."""
     card = SimpleNamespace(name="pretend", major=sm // 10, minor=sm % 10, multi_processor_count=100)
-    card.total_memory, card.L2_cache_size = 80 << 30, 1
+    card.total_memory, card.L2_cache_size, card.is_integrated = 80 << 30, 1, False
     torch.cuda.get_device_capability = lambda *_: (card.major, card.minor)
     torch.cuda.get_device_properties = lambda *_: card
-    torch.cuda.current_device = torch.cuda._exchange_device = torch.cuda._maybe_exchange_device = lambda *_: 0
+    for name in ("current_device", "_exchange_device", "_maybe_exchange_device"):
+        # Dynamo tells them apart.
+        setattr(torch.cuda, name, lambda *_: 0)
     torch.cuda.empty_cache = lambda: None
 
     import vllm.platforms
 
     vllm.platforms.builtin_platform_plugins["cuda"] = lambda: "vllm.platforms.cuda.NonNvmlCudaPlatform"
     vllm.platforms._current_platform = None
+    # vLLM keeps Triton with no driver only where it takes the card to be hidden for the moment.
+    with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
+        from vllm.triton_utils import HAS_TRITON
+    assert HAS_TRITON
+    from vllm.utils import torch_utils
+
+    torch_utils._current_stream_tls.value = "the stream"
     _stand_in_for_jit_libraries(sm)
     _let_fake_tensors_pass_checks()
 
 
 def _let_fake_tensors_pass_checks():
     class Generator(torch.Generator):
-        device = torch.device("cuda", 0)
-
         def __new__(cls, device=None):
             return super().__new__(cls)
 
-        def __init__(self, device=None):
-            pass
+        def __init__(self, device="cpu"):
+            self._device = torch.device(device)
 
-    torch.Generator = Generator
+        device = property(lambda self: self._device)
+
+    new_fake_tensor = FakeTensor.__new__
+
+    def new(cls, *arguments, **keywords):
+        # A fake parameter's type is `FakeTensor`, so making another of its type comes here.
+        if len(arguments) == 1 and list(keywords) == ["requires_grad"] and isinstance(arguments[0], FakeTensor):
+            return torch.nn.Parameter(*arguments, **keywords)
+        return new_fake_tensor(cls, *arguments, **keywords)
+
+    def set_data(self, tensor):
+        other = tensor.detach()
+        self.fake_device = other.fake_device
+        torch._C._swap_tensor_impl(self, other)
+
+    torch.Generator, FakeTensor.__new__ = Generator, new
+    FakeTensor.data = property(torch.Tensor.detach, set_data)
     FakeTensor.__bool__ = lambda self: True
     FakeTensor.__float__ = lambda self: 0.0
+    FakeTensor.item = lambda self: 0
+    # vLLM's own shape function for this op takes fewer arguments than the op.
+    import vllm._custom_ops  # noqa: F401
+
+    torch.library.register_fake(
+        "_moe_C::moe_wna16_marlin_gemm", lambda x, out, *_: torch.empty_like(out), allow_override=True
+    )
     # vLLM's Transformers backend probes the output head with real values.
     from vllm.model_executor.models.transformers import causal
 
@@ -64,7 +98,7 @@ def _let_fake_tensors_pass_checks():
 
 def _stand_in_for_jit_libraries(sm):
     """DeepGEMM, FlashInfer and Humming need the driver, or compile code, before their ops have a shape."""
-    import flashinfer
+    import flashinfer.fused_moe
     import humming.device
     from vllm.model_executor.layers.quantization.utils import fp8_utils
     from vllm.utils import deep_gemm
@@ -72,16 +106,24 @@ def _stand_in_for_jit_libraries(sm):
 
     sizes = dict.fromkeys(("max_smem_size", "default_smem_size", "l1_cache_size", "max_registers_per_sm"), 99 << 10)
     facts = SimpleNamespace(sm_version=sm, sm_major=sm // 10, sm_minor=sm % 10, sm_count=100, is_ppu=False, **sizes)
+    facts.name = "pretend"
     humming.device._get_device_info_extension = lambda: SimpleNamespace(_DeviceInfo=lambda index: facts)
     vllm_humming.humming_forward = lambda config, inputs, **_: inputs.new_empty(
         len(inputs), config.shape_n - config.pad_shape_n
     )
+    vllm_humming.may_process_input = lambda config, inputs, outputs=None, **_: (
+        inputs if outputs is None else outputs,
+        None,
+        None,
+    )
     flashinfer.shuffle_matrix_a = flashinfer.shuffle_matrix_sf_a = lambda matrix, *_, **__: matrix.clone()
+    flashinfer.fused_moe.cutlass_fused_moe = lambda *_, **__: None
+    flashinfer.fused_moe.trtllm_fp8_block_scale_routed_moe = lambda *_, output=None, **__: output
     deep_gemm._apply_pdl = lambda *_, **__: None
 
     def transform_scales(sf, mn, **_):
         # Hopper's kernels read block scales as they are. Blackwell's want them packed, four to a word.
-        return sf if sm == 90 else sf.new_empty(1, mn, -(-sf.shape[-1] // 4), dtype=torch.int32)
+        return sf if sm == 90 else sf.new_empty(len(sf), mn, -(-sf.shape[-1] // 4), dtype=torch.int32)
 
     fp8_utils.transform_sf_into_required_layout = transform_scales
 
@@ -91,6 +133,38 @@ def fake_cuda_tensors(mode=None):
     # Outside a compiler, vLLM calls some kernels directly, and not through their ops.
     as_if_tracing = mock.patch.object(torch.compiler, "is_compiling", lambda: True)
     with mode or FakeTensorMode(allow_non_fake_inputs=True), torch.device("cuda:0"), torch.no_grad(), as_if_tracing:
+        yield
+
+
+@contextlib.contextmanager
+def triton_launches():
+    """Yield the names of the Triton kernels that are launched. Their arguments are checked, and nothing runs."""
+    names = []
+
+    def run(kernel, *arguments, grid, warmup, **keywords):
+        kernel.signature.bind(*arguments, **{name: keywords[name] for name in keywords.keys() & kernel.arg_names})
+        names.append(kernel.__name__)
+
+    with mock.patch.object(JITFunction, "run", run):
+        yield names
+
+
+class _NoCopyToOrFromTheHost(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
+        result = op(*arguments, **keywords or {})
+        tensors = [leaf for leaf in tree_leaves((arguments, result)) if isinstance(leaf, torch.Tensor) and leaf.ndim]
+        assert not {"cpu", "cuda"} <= {tensor.device.type for tensor in tensors}, f"{op} waits for the device"
+        return result
+
+
+@contextlib.contextmanager
+def eager_with_no_sync():
+    """Run as a CUDA graph's capture does: outside the compiler, where reading a value on the host is an error."""
+    with (
+        mock.patch.object(torch.compiler, "is_compiling", lambda: False),
+        mock.patch.multiple(FakeTensor, **{name: getattr(torch.Tensor, name) for name in _READS_OF_A_VALUE}),
+        _NoCopyToOrFromTheHost(),
+    ):
         yield
 
 

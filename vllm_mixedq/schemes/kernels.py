@@ -13,7 +13,7 @@ from vllm_mixedq.schemes.schema import WHOLE, InputScheme, WeightScheme
 from vllm_mixedq.schemes.targets import CPU, OLDEST_SM, Target
 
 TRITON, CUDA, NATIVE_CPU, REFERENCE = "triton", "cuda", "cpu", "reference"
-STOCK_KERNELS = ("deep_gemm", "flashinfer", "cutlass", "marlin", "machete", "humming", "scaled_mm")
+STOCK_KERNELS = ("deep_gemm", "flashinfer", "cutlass", "marlin", "machete", "humming", "scaled_mm", "vllm")
 """vLLM's own. Only vLLM knows exactly what each runs, and it is asked at load."""
 UNQUANTIZED = "unquantized"
 """What is reported for a 16-bit layer, which vLLM's own linear runs."""
@@ -116,6 +116,8 @@ def usual_stock_kernel(need: Need, target: Target) -> str | None:
     weight, input, sm = replace(need.weight, hadamard=False), need.input, target.sm
     is_fp8_block = weight.element == E4M3 and weight.block == (128, 128) and not weight.global_scale
     is_by_rows = weight.block[1] == WHOLE and weight.scale in (Scale.FP32, Scale.HALF)
+    if need.is_grouped and input is not None:
+        return _usual_kernel_for_quantized_pairs(weight, input, sm)
     if is_fp8_block and input == schema.FP8_G128 and sm >= 90:
         return "deep_gemm" if sm == 90 or weight.scale is Scale.UE8M0 else "cutlass"
     if is_by_rows and input and input.element == weight.element and input.group == WHOLE and not weight.zero_point:
@@ -126,10 +128,24 @@ def usual_stock_kernel(need: Need, target: Target) -> str | None:
         return "humming" if sm == 90 else "marlin"
     is_usual_group = weight.block in ((1, 32), (1, 64), (1, 128), (1, WHOLE)) and weight.scale is Scale.HALF
     if is_usual_group and (weight.element == INT4 or (weight.element == INT8 and not weight.zero_point)):
+        if need.is_grouped:
+            return "humming" if sm == 90 else "marlin"
         return "machete" if sm == 90 and weight.block[1] != 32 else "marlin"
     if weight in (schema.MXFP4, schema.MXFP8) and sm >= 80:
         return "humming" if sm == 90 else "marlin"
     return None
+
+
+def _usual_kernel_for_quantized_pairs(weight: WeightScheme, input: InputScheme, sm: int) -> str | None:
+    """`vllm` is vLLM's Triton kernel for experts."""
+    is_blackwell = 100 <= sm < 110
+    if weight.element == E4M3 and weight.block == (128, 128) and input == schema.FP8_G128:
+        return "flashinfer" if is_blackwell else "deep_gemm" if sm >= 120 and weight.scale is Scale.UE8M0 else "vllm"
+    if weight.block[1] == WHOLE and not weight.zero_point and input.element == weight.element:
+        if input == schema.FP8_TOKEN:
+            return "cutlass" if sm == 90 or is_blackwell else "vllm"
+        return "vllm" if input == schema.INT8_TOKEN else None
+    return "flashinfer" if is_blackwell and (weight, input) == (schema.MXFP8, schema.MXFP8_INPUT) else None
 
 
 def choose_kernel(

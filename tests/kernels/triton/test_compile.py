@@ -11,7 +11,7 @@ from vllm_mixedq.kernels.triton.grouped_launch import plan_grouped
 from vllm_mixedq.kernels.triton.launch import plan_input_quantization, plan_launches, problem_of
 from vllm_mixedq.kernels.triton.offline import compile_launch, empty_grouped_operands, empty_operands
 from vllm_mixedq.kernels.triton.plain_experts import plan_plain_experts
-from vllm_mixedq.kernels.triton.tiles import every_tiling, ladder
+from vllm_mixedq.kernels.triton.tiles import every_tiling
 from vllm_mixedq.schemes.names import parse_input
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -180,8 +180,8 @@ def _check_grouped_tilings(operands, tilings):
 def test_the_shortest_and_the_tallest_grouped_tile(weight, input, sm, dtype):
     """The first searches the ids itself. The second reads them sorted, and needs the most registers."""
     operands = _experts(weight, input, sm, 1, dtype)
-    rungs = ladder(problem_of(operands))
-    _check_grouped_tilings(operands, [rungs[0], rungs[-1]._replace(persistent=0)])
+    tilings = grouped_tiles.every_tiling(problem_of(operands))
+    _check_grouped_tilings(operands, [tilings[0], max(tilings, key=lambda tiles: tiles.block_m)])
 
 
 @pytest.mark.slow

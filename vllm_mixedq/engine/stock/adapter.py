@@ -122,7 +122,7 @@ class TurnTaker(Kernel):
 def bare_config(dtype: torch.dtype) -> VllmConfig:
     config = VllmConfig(compilation_config=CompilationConfig(mode=0, custom_ops=["all"]))
     # The real model has already had its say on which kernels are allowed.
-    config.model_config = SimpleNamespace(dtype=dtype, hf_text_config=None)
+    config.model_config = SimpleNamespace(dtype=dtype, hf_text_config=None, quantization=None, quantization_config=None)
     return config
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from vllm_mixedq.kernels.base import Config
 from vllm_mixedq.kernels.triton import tiles as dense
+from vllm_mixedq.kernels.triton.devices import has_async_mma
 from vllm_mixedq.kernels.triton.problem import Problem
 from vllm_mixedq.kernels.triton.tiles import Tiles
 from vllm_mixedq.schemes.schema import ceil_div
@@ -47,7 +48,7 @@ class Batch(NamedTuple):
 
 def choose(problem: Problem, batch: Batch, multiprocessors: int) -> tuple[Tiles, int]:
     """Return the tiles and the number of splits."""
-    tiles = batch.rung_of(dense.ladder(problem))._replace(persistent=0)
+    tiles = _for_experts(problem, batch.rung_of(dense.ladder(problem)))
     if not batch.is_decode:
         tiles = tiles._replace(quantizes=0)
     return tiles, _splits(problem, batch, tiles, multiprocessors)
@@ -78,8 +79,15 @@ def parse_config(problem: Problem, batch: Batch, config: Config) -> tuple[Tiles,
 
 @functools.lru_cache(maxsize=1024)
 def every_tiling(problem: Problem) -> tuple[Tiles, ...]:
-    """None is persistent: a tile's loads wait for its pairs to be looked up, so they cannot start early."""
-    return tuple(dict.fromkeys(tiles._replace(persistent=0) for tiles in dense.every_tiling(problem)))
+    return tuple(dict.fromkeys(_for_experts(problem, tiles) for tiles in dense.every_tiling(problem)))
+
+
+def _for_experts(problem: Problem, tiles: Tiles) -> Tiles:
+    if tiles.block_m > dense.MIDDLE_BLOCK_M and tiles.block_k > 128 and not has_async_mma(problem.sm):
+        # With an address for each gathered row as well, FP4's long step overflows the registers.
+        tiles = tiles._replace(block_k=128, num_stages=4)
+    # A tile's loads wait for its pairs to be looked up, so a persistent program could not start them early.
+    return tiles._replace(persistent=0)
 
 
 def _splits(problem: Problem, batch: Batch, tiles: Tiles, multiprocessors: int) -> int:

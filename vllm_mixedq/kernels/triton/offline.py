@@ -62,7 +62,8 @@ class Binary:
         """The opcodes of the innermost loop that uses the tensor cores."""
         loops = []
         for end, opcode, rest in self._instructions:
-            if opcode.startswith("BRA") and (target := _BRANCH_TARGET.search(rest)):
+            # Blackwell's compiler can wrap one instruction in a loop of its own, to make its operands uniform.
+            if opcode.startswith("BRA") and opcode != "BRA.U.ANY" and (target := _BRANCH_TARGET.search(rest)):
                 body = [name for address, name, _ in self._instructions if int(target[1], 16) <= address <= end]
                 # A wait on a barrier is laid out after the kernel's end, and jumps back from there.
                 if "EXIT" not in body and any(map(_TENSOR_CORE.match, body)):

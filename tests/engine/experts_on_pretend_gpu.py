@@ -1,0 +1,220 @@
+"""vLLM's MoE kernels as candidates. `test_cuda_platform.py` runs this file for each PRETEND_SM."""
+
+# ruff: noqa: E402
+import importlib
+import os
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.support.pretend_gpu import (
+    CudaOpsOnTheCpu,
+    OpRecorder,
+    fake_cuda_tensors,
+    pretend,
+)
+
+SM = int(os.environ["PRETEND_SM"])
+pretend(SM)
+
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+from torch.utils._python_dispatch import TorchDispatchMode
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.fused_moe.oracle import fp8
+from vllm.model_executor.layers.quantization.utils import fp8_utils
+from vllm.model_executor.warmup import deep_gemm_warmup
+from vllm.v1.worker import workspace
+
+from tests.support.pretend_engine import CUDA, DTYPE, config_for, pretend_race
+from tests.support.pretend_experts import HIDDEN, TOKENS, layer_candidates, loaded, run_experts, write_configs
+from vllm_mixedq.engine.moe import MixedqMoEMethod
+from vllm_mixedq.engine.stock import adapter, expert_layouts, experts
+from vllm_mixedq.kernels.activations import Activation
+from vllm_mixedq.kernels.race.case import Case
+from vllm_mixedq.kernels.race.expert_case import ExpertsCase, GroupedCase
+from vllm_mixedq.kernels.race.trial import Bench, Job
+from vllm_mixedq.numerics.stacks import expert_of
+from vllm_mixedq.schemes import schema
+from vllm_mixedq.schemes.kernels import Need, usual_stock_kernel
+from vllm_mixedq.schemes.names import parse_weight
+from vllm_mixedq.schemes.targets import gpu
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    with pretend_race():
+        yield write_configs(tmp_path_factory)
+
+
+@pytest.mark.parametrize(
+    ("weight", "input"),
+    [
+        ("fp8_block", "auto"),
+        ("fp8_block", "none"),
+        ("fp8_block_ue8m0", "auto"),
+        ("fp8_channel", "auto"),
+        ("fp8_tensor", "none"),
+        ("int8_channel", "int8_token"),
+        ("int4_g128", "none"),
+        ("int8_g64", "none"),
+        ("mxfp8", "mxfp8" if SM == 100 else "none"),
+        ("mxfp4", "none"),
+    ],
+)
+def test_every_candidate_is_tried_installed_and_run_with_no_sync(models, weight, input):
+    config = config_for(models["qwen3_moe"], {"weight": weight, "input": input})
+    case, candidates = layer_candidates(config)
+    expected = usual_stock_kernel(Need(case.down.case.weight, case.down.case.input, is_grouped=True), gpu(SM))
+    assert expected in (None, candidates[0].kernel)
+    for candidate in candidates:
+        check_candidate(config, case, candidate)
+
+
+def check_candidate(config, case, candidate):
+    with loaded(config, candidate) as (model, _):
+        trial = Bench(CUDA).run(Job(case, candidate, (4,), is_timed=False))
+        assert trial.verdict == "passed", (candidate.name, trial.detail)
+        block = model.layers[0].mlp
+        for tokens in (TOKENS, 300):
+            _, kernels = run_experts(config, block, tokens)
+            assert kernels.count("grouped_gemm") == (0 if candidate.is_stock else 2), candidate.name
+        check_reload(block.experts.routed_experts, lambda: run_experts(config, block))
+
+
+def check_reload(layer, run):
+    """Every tensor of the layer's that its kernel reads must get new values in its old storage."""
+    method = layer.quant_method
+    before = {id(tensor.untyped_storage()): name for name, tensor in layer.named_parameters() if tensor.numel()}
+    method.expect_tensors()
+    with mock.patch.object(method, "is_installed", False):
+        assert method.assemble()
+    with Overwritten() as overwritten:
+        method._overwrite()
+    assert before and [name for storage, name in before.items() if storage not in overwritten.storages] == []
+    if isinstance(method, MixedqMoEMethod):
+        described = (getattr(method.moe_quant_config, half) for half in ("_w1", "_w2", "_a1", "_a2"))
+        read = [value for one in described for value in vars(one).values() if isinstance(value, torch.Tensor)]
+        assert all(id(tensor.untyped_storage()) in overwritten.storages for tensor in read)
+    run()
+
+
+class Overwritten(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.storages = {}
+
+    def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
+        if op == torch.ops.aten.copy_.default:
+            storage = arguments[0].untyped_storage()
+            self.storages[id(storage)] = storage
+        return op(*arguments, **keywords or {})
+
+
+def test_a_linear_layer_with_a_stock_kernel_reloads(models):
+    config = config_for(models["qwen3_moe"], {"weight": "fp8_block", "input": "none"})
+    with loaded(config) as (_, listed):
+        marlin = next(one for its in listed.values() for one in its if one.name.startswith("MarlinFP8"))
+    with loaded(config, marlin) as (model, _), OpRecorder() as recorder:
+        layer = model.layers[0].self_attn.o_proj
+        check_reload(layer, lambda: layer(torch.empty(TOKENS, 512)))
+    assert recorder.ops[-1].endswith("marlin_gemm")
+
+
+def test_vllms_own_choice_comes_first(models):
+    config = config_for(models["qwen3_moe"], "fp8_channel")
+    case, candidates = layer_candidates(config)
+    family, moe = expert_layouts.family_of(case), config.quant_config.build.kernels.moe
+    with set_current_vllm_config(config):
+        _, theirs = fp8.select_fp8_moe_backend(moe, family.weight_key(), family.input_key(), allow_vllm_cutlass=True)
+    assert candidates[0].experts_class is theirs
+
+
+@pytest.mark.parametrize("weight", ["fp8_block", "fp8_block_ue8m0"])
+def test_deep_gemm_never_rounds_scales_again(models, weight):
+    config = config_for(models["qwen3_moe"], weight)
+    deep_gemms = [candidate for candidate in layer_candidates(config)[1] if candidate.kernel == "deep_gemm"]
+    assert bool(deep_gemms) == (SM == 90 or (SM >= 100 and weight.endswith("ue8m0")))
+    for candidate in deep_gemms:
+        with (
+            mock.patch.object(fp8_utils, "requant_weight_ue8m0_inplace") as requantize,
+            loaded(config, candidate) as (model, _),
+        ):
+            runner = model.layers[0].mlp.experts
+            assert deep_gemm_warmup._fused_moe_grouped_gemm_may_use_deep_gemm(runner)
+            assert [len(tensor) for tensor in deep_gemm_warmup._extract_data_from_fused_moe_module(runner)[:4]] == [
+                4
+            ] * 4
+        assert not requantize.called
+
+
+def test_settings_narrow_the_candidates(models):
+    def kernels(recipe, **arguments):
+        config = config_for(models["qwen3_moe"], {"weight": "int4_g128"} | recipe, **arguments)
+        return [candidate.kernel for candidate in layer_candidates(config)[1]]
+
+    assert {"marlin", "humming", "vllm", "triton"} == set(kernels({}))
+    assert kernels({}, moe_backend="marlin") == ["marlin", "triton"]
+    with mock.patch.dict(os.environ, VLLM_DISABLED_KERNELS="MarlinExperts,humming,cuda"):
+        assert kernels({}) == ["vllm", "triton"]
+    with mock.patch.dict(os.environ, VLLM_BATCH_INVARIANT="1"):
+        invariant = kernels({})
+    assert invariant[0] == "triton" and "marlin" not in invariant
+
+
+@pytest.mark.skipif(SM != 90, reason="FlashInfer's CUTLASS kernel takes block FP8 only on Hopper")
+def test_flashinfer_is_compiled_only_where_vllm_would_choose_it(models):
+    assert "flashinfer" not in [one.kernel for one in layer_candidates(config_for(models["qwen3_moe"], "fp8_block"))[1]]
+    config = config_for(models["qwen3_moe"], "fp8_block", moe_backend="flashinfer_cutlass")
+    case, (flashinfer, _) = layer_candidates(config)
+    check_candidate(config, case, flashinfer)
+
+
+def made_up_case(weight, input=None):
+    def half(rows, cols, is_down):
+        scheme = parse_weight(weight)
+        case = Case(scheme, input, gpu(SM), DTYPE, rows, cols, scheme.block_shape(rows, cols), input is not None)
+        return GroupedCase(case, 4, 2, is_down)
+
+    case = ExpertsCase(half(512, HIDDEN, False), half(HIDDEN, 256, True), Activation())
+    with adapter.outside_a_graph(case.down.case):
+        return case, experts.stock_expert_candidates(case, None)[0]
+
+
+@pytest.mark.skipif(SM < 89, reason="needs FP8 inputs")
+def test_static_fp8_inputs(models):
+    case, candidates = made_up_case("fp8_tensor", schema.FP8_STATIC)
+    workspace.reset_workspace_manager()
+    with fake_cuda_tensors():
+        trials = {one.name: Bench(CUDA).run(Job(case, one, (4,), is_timed=False)) for one in candidates}
+    assert "TritonExperts" in trials and {trial.verdict for trial in trials.values()} == {"passed"}, trials
+
+
+def test_integer_kernels_are_given_what_compressed_tensors_stores(models):
+    """Marlin reads the zero points' values, so fake tensors will not do."""
+    case, candidates = made_up_case("int4_g32_zp")
+    weights, moe = case.sample_weight(torch.device("cpu")), experts.lone_config(case, CUDA)
+    layer, last = expert_layouts.family_of(case).layer(weights, moe), expert_of(weights.gate_up, 3)
+    assert torch.equal(
+        layer.w13_weight_packed[3], pack_to_int32((last.unpacked_codes().int() - 8).to(torch.int8), 4, 1)
+    )
+    assert torch.equal(
+        layer.w13_weight_zero_point[3], pack_to_int32((last.unpacked_zeros().int() - 8).to(torch.int8), 4, 0)
+    )
+    converted = [candidate for candidate in candidates if candidate.kernel != "humming"]
+    assert [candidate.kernel for candidate in converted] == ["marlin", "vllm"]
+    for candidate in converted:
+        with adapter.outside_a_graph(case.down.case), CudaOpsOnTheCpu():
+            kernel, _ = candidate.build(case, case.copy_of(weights), moe, None)
+        assert kernel.fused_experts.w1_zp.nbytes == weights.gate_up.zeros.nbytes
+
+
+def test_the_benchmark_sets_the_dispatcher_against_stock(models, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    benchmark = importlib.import_module("grouped_gemm")
+    workspace.reset_workspace_manager()
+    with mock.patch.multiple(benchmark.rivals, DEVICE=CUDA, TARGET=gpu(SM), DTYPE=DTYPE), fake_cuda_tensors():
+        (row,) = benchmark.measure(benchmark.case_for("fp8_channel", "tiny"), (1,))
+    assert {"triton", row["dispatcher"]} <= row["microseconds"].keys() and row["dispatcher"] != "triton"
+    assert row["dispatcher_over_stock"] == row["ours_over_best_stock"] == 1
