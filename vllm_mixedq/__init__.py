@@ -12,12 +12,14 @@ if TYPE_CHECKING:
     from vllm_mixedq.engine.explain import explain
     from vllm_mixedq.kernels.module import QuantizedLinear, quantize_linear
     from vllm_mixedq.planner.evaluation import Evaluation, evaluate
+    from vllm_mixedq.planner.export import Export, quantize
     from vllm_mixedq.planner.planning import Plan, plan
 
 __version__ = "0.1.0"
 __all__ = [
     "CheckpointError",
     "Evaluation",
+    "Export",
     "MixedqError",
     "Plan",
     "QuantizedLinear",
@@ -26,6 +28,7 @@ __all__ = [
     "evaluate",
     "explain",
     "plan",
+    "quantize",
     "quantize_linear",
     "register",
 ]
@@ -34,6 +37,8 @@ _LAZY_NAMES = {
     "explain": "engine.explain",
     "Evaluation": "planner.evaluation",
     "evaluate": "planner.evaluation",
+    "Export": "planner.export",
+    "quantize": "planner.export",
     "Plan": "planner.planning",
     "plan": "planner.planning",
     "QuantizedLinear": "kernels.module",

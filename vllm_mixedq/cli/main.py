@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from typing import NoReturn, TypeVar
 
 from vllm_mixedq import __version__
-from vllm_mixedq.cli import plan
+from vllm_mixedq.cli import plan, quantize
 from vllm_mixedq.cli.quiet import quiet_libraries
 from vllm_mixedq.errors import MixedqError
 
@@ -85,6 +85,7 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(run=run)
     for name, run, add_arguments in (
         ("plan", plan.plan, plan.add_plan_arguments),
+        ("quantize", quantize.quantize, quantize.add_arguments),
         ("eval", plan.evaluate, plan.add_eval_arguments),
     ):
         command = commands.add_parser(name, help=run.__doc__, description=run.__doc__, allow_abbrev=False)

@@ -82,11 +82,6 @@ class Curvature:
         return solve_triangular(self.root.T, whole * kept, upper=False)[self.order.argsort()].T
 
 
-def leftover_variances(moments: Tensor, num_tokens: int = 1 << 14) -> Tensor:
-    """Return what stands in for `moments.diagonal()` as the cost of each column's rounding error under GPTQ."""
-    return Curvature(damped(moments, num_tokens)).leftover
-
-
 def column_balance(weight: Tensor, curvature: Curvature) -> Tensor:
     """Return factors for the columns that lower the error, if the input can be divided by them.
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from vllm_mixedq.errors import quoted
+from vllm_mixedq.kernels.cpu_quantizer import quantize
 from vllm_mixedq.numerics import sharding
-from vllm_mixedq.numerics.quantizer import quantize
 from vllm_mixedq.numerics.weights import QuantizedWeight
 from vllm_mixedq.planner import weights
 from vllm_mixedq.planner.model import Model

@@ -1,0 +1,83 @@
+"""`mixedq quantize`: its arguments, and its report."""
+
+import argparse
+import re
+import shlex
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from vllm_mixedq.cli.quiet import quiet_libraries
+from vllm_mixedq.errors import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a hub id or a folder")
+    add("--recipe", metavar="R", required=True, help="a file, a weight name, or an inline mapping")
+    add("-o", "--output", metavar="FOLDER", required=True, help="where the checkpoint goes")
+    add("--rounding", choices=("rtn", "clip", "gptq"), help="gptq is best, and needs text; by default the recipe's")
+    add("--data", metavar="FILE", help="text, JSON Lines or Parquet to calibrate on; by default the model writes it")
+    add("--windows", metavar="N", type=int, default=64, help="windows of text to calibrate on (%(default)s)")
+    add("--length", metavar="N", type=int, default=256, help="tokens in a window (%(default)s)")
+    add("--target", metavar="sm80", help="store this target's fallbacks; by default each GPU falls back at load")
+    add("--kv-scales", action="store_true", help="calibrate scales for an FP8 KV cache")
+    add("--fold", action="store_true", help="gptq: fold scales into norms; the base model's adapters no longer fit")
+    add("--force", action="store_true", help="replace the model in FOLDER")
+    add("--trust-remote-code", action="store_true", help="let the model's own Python code run")
+
+
+def quantize(options: argparse.Namespace) -> int:
+    """Quantize a model as a recipe says, and write it as a compressed-tensors checkpoint."""
+    with quiet_libraries():
+        from vllm_mixedq.planner import export
+
+        result = export.quantize(
+            options.model,
+            options.recipe,
+            options.output,
+            rounding=options.rounding,
+            data=options.data,
+            windows=options.windows,
+            length=options.length,
+            target=options.target,
+            kv_scales=options.kv_scales,
+            fold=options.fold,
+            force=options.force,
+            trust_remote_code=options.trust_remote_code,
+        )
+    for warning in result.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    folder = printable(str(result.folder))
+    print(f"Wrote {folder}: {result.bits:.3f} bits a weight, {result.total_bytes / 2**20:,.1f} MiB.")
+    for loader, refusals in (("Stock vLLM", result.stock_refuses), ("Transformers", result.transformers_refuses)):
+        print(*_refusal_lines(loader, refusals), sep="\n")
+    if result.stock_refuses:
+        print("`mixedq plan --portable` avoids what stock vLLM refuses.")
+    print(f"Serve it with: vllm serve {printable(shlex.quote(str(result.folder)))} --quantization mixedq")
+    return 0
+
+
+def _refusal_lines(loader: str, refusals: Mapping[str, str]) -> Iterator[str]:
+    if not refusals:
+        yield f"{loader} takes every layer."
+        return
+    yield f"{loader} cannot load these layers:"
+    layers: dict[str, list[str]] = defaultdict(list)
+    for name, reason in refusals.items():
+        layers[reason].append(name)
+    for reason, names in layers.items():
+        yield f"  {reason}:"
+        yield from (f"    {printable(name)}" for name in _condensed(names))
+
+
+def _condensed(names: list[str]) -> Iterator[str]:
+    """Join names that differ only in their layer's number."""
+    numbers: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for name in names:
+        if match := re.fullmatch(r"(.*?\.)(\d+)(\..*)", name):
+            numbers[match[1], match[3]].append(match[2])
+        else:
+            yield name
+    for (before, after), own in numbers.items():
+        yield f"{before}{own[0]}{after}" if len(own) == 1 else f"{before}{{{','.join(own)}}}{after}"
