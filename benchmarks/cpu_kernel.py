@@ -1,61 +1,127 @@
-"""How fast is the native CPU kernel, against memory bandwidth and against torch's bf16 linear?
+"""How fast are the CPU kernels, against memory bandwidth, torch's linear and torch's own quantized kernels?
 
-Each timing is one pass over enough copies of the layer to overflow the cache, so every weight comes from memory.
+Rivals take turns, and between two turns of one the others read hundreds of megabytes, so every weight is cold.
 """
 
 import argparse
-import copy
+import functools
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from common import median_seconds, print_row, save
+from torch import Tensor
+from torch.nn.functional import linear
 
 from vllm_mixedq import quantize_linear
-from vllm_mixedq.kernels.ops import kernel_named
+from vllm_mixedq.kernels.cpu_library import Library
+from vllm_mixedq.schemes.names import parse_weight
+from vllm_mixedq.schemes.schema import ceil_div, size_in_bytes
 
-COLD_BYTES = 512 << 20
+# Llama-3-8B's output and gate projections, and SmolLM2-135M's fused gate and up, and its down.
+SHAPES = ("4096x4096", "14336x4096", "3072x576", "576x1536")
+BATCHES = (1, 16, 256)
+SCHEMES = ("fp8_block", "mxfp8", "int8_channel", "int6_g128", "int4_g128", "int4_g32_zp", "mxfp4", "nvfp4")
+SCHEMES += ("int3_g128", "int2_g128", "int8_channel+int8_token", "int4_g128+int8_token")
+TORCH_PEERS = {"int8_channel": "torch int8", "int4_g128": "torch int4"}
+# A turn of one token goes through this many weights; a larger batch takes long enough with fewer.
+TURN_WEIGHTS = 32 << 20
+READ_BYTES = 128 << 20
+
+Layer = Callable[[Tensor], Tensor]
 
 
-def measure(size: int, scheme: str, batch: int, rounds: int) -> dict[str, object]:
-    dense = torch.nn.Linear(size, size, bias=False, dtype=torch.bfloat16).requires_grad_(False)
-    quantized = quantize_linear(dense, scheme, kernel="cpu")
-    ours = [copy.deepcopy(quantized) for _ in range(COLD_BYTES // size**2)]
-    theirs = [copy.deepcopy(dense) for _ in range(len(ours) // 2)]
-    memory = torch.ones(COLD_BYTES // 4)
-    x = torch.randn(batch, size, dtype=torch.bfloat16)
-    rivals = {
-        "ours": lambda: [layer(x) for layer in ours],
-        "bf16": lambda: [layer(x) for layer in theirs],
-        "read": memory.sum,
+def ours(dense: torch.nn.Linear, scheme: str) -> Layer:
+    weight, _, input = scheme.partition("+")
+    return quantize_linear(dense, weight, input or "none", "cpu")
+
+
+def torch_linear(dense: torch.nn.Linear, dtype: torch.dtype) -> Layer:
+    weight = dense.weight.to(dtype, copy=True)
+    return lambda x: linear(x.to(dtype), weight)
+
+
+def torch_int8(dense: torch.nn.Linear) -> Layer:
+    codes, scales = torch.randint(-127, 128, dense.weight.shape, dtype=torch.int8), dense.weight[:, 0].clone()
+    return lambda x: torch._weight_int8pack_mm(x, codes, scales)
+
+
+def torch_int4(dense: torch.nn.Linear) -> Layer:
+    rows, cols = dense.weight.shape
+    group = 64 if cols % 128 else 128
+    codes = torch._convert_weight_to_int4pack_for_cpu(torch.randint(16, (rows, cols), dtype=torch.int32), 1)
+    scales = torch.rand(cols // group, rows, 2).bfloat16()
+    return lambda x: torch._weight_int4pack_mm_for_cpu(x, codes, group, scales)
+
+
+def readers() -> dict[str, Callable[[], object]]:
+    """The faster one sets the bandwidth. Like our weights, their memory is in huge pages."""
+    first, second = (Library().empty_bytes(READ_BYTES).view(torch.float32).fill_(1) for _ in range(2))
+    return {"sum": first.sum, "mv": functools.partial(torch.mv, second.view(-1, 4096), torch.ones(4096))}
+
+
+def one_turn(layers: Sequence[Layer], x: Tensor) -> None:
+    for layer in layers:
+        layer(x)
+
+
+@torch.inference_mode()
+def measure_shape(shape: str, schemes: Sequence[str], batches: Sequence[int], rounds: int) -> list[dict[str, Any]]:
+    rows, cols = map(int, shape.split("x"))
+    dense = torch.nn.Linear(cols, rows, bias=False, dtype=torch.bfloat16)
+    makers: dict[str, Callable[[torch.nn.Linear], Layer]] = {
+        **{scheme: functools.partial(ours, scheme=scheme) for scheme in schemes},
+        "bf16": functools.partial(torch_linear, dtype=torch.bfloat16),
+        "fp32": functools.partial(torch_linear, dtype=torch.float32),
+        "torch int8": torch_int8,
+        "torch int4": torch_int4,
     }
-    seconds = median_seconds(rivals, rounds)
-    ours_seconds, bf16_seconds = seconds["ours"] / len(ours), seconds["bf16"] / len(theirs)
-    bandwidth = COLD_BYTES / seconds["read"]
-    return {
-        "scheme": scheme,
-        "m": batch,
-        "microseconds": round(ours_seconds * 1e6),
-        "gflops": round(2 * batch * size**2 / ours_seconds / 1e9),
-        "read_gb_per_s": round(bandwidth / 1e9, 1),
-        "share_of_read_bandwidth": round(size**2 / ours_seconds / bandwidth, 2),
-        "speedup_over_bf16": round(bf16_seconds / ours_seconds, 2),
-    }
+    copies = {name: [make(dense) for _ in range(ceil_div(TURN_WEIGHTS, rows * cols))] for name, make in makers.items()}
+    reads, results = readers(), []
+    for batch in batches:
+        x, count = torch.randn(batch, cols).bfloat16(), ceil_div(TURN_WEIGHTS, rows * cols * batch)
+        rivals = {name: functools.partial(one_turn, layers[:count], x) for name, layers in copies.items()}
+        seconds = median_seconds(rivals | reads, max(min(rounds, 3), round(rounds / batch**0.5)))
+        bandwidth = READ_BYTES / min(seconds[name] for name in reads)
+        for name in copies:
+            row = {"shape": shape, "m": batch, "kernel": name, "microseconds": round(seconds[name] / count * 1e6, 1)}
+            row["gflops"] = round(2 * batch * rows * cols * count / seconds[name] / 1e9)
+            row |= {f"speedup_over_{rival}": round(seconds[rival] / seconds[name], 2) for rival in ("bf16", "fp32")}
+            if name in TORCH_PEERS:
+                row["speedup_over_torch"] = round(seconds[TORCH_PEERS[name]] / seconds[name], 2)
+            if batch == 1 and name in schemes:
+                size = size_in_bytes(parse_weight(name.partition("+")[0]), rows, cols)
+                row["read_gb_per_s"] = round(bandwidth / 1e9, 1)
+                row["share_of_read_bandwidth"] = round(size * count / seconds[name] / bandwidth, 2)
+            results.append(row)
+    return results
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--shapes", nargs="+", default=SHAPES, metavar="NxK")
+    parser.add_argument("--size", type=int, help="one square shape, in place of --shapes")
+    parser.add_argument("--batches", type=int, nargs="+", default=BATCHES)
+    parser.add_argument("--schemes", nargs="+", default=SCHEMES, metavar="WEIGHT[+INPUT]")
+    parser.add_argument("--rounds", type=int, default=41, help="for one token; larger batches take fewer")
+
+
+def measure(arguments: argparse.Namespace) -> list[dict[str, Any]]:
+    shapes = [f"{arguments.size}x{arguments.size}"] if arguments.size else arguments.shapes
+    return [
+        row for shape in shapes for row in measure_shape(shape, arguments.schemes, arguments.batches, arguments.rounds)
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=int, default=4096)
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 16, 256])
-    parser.add_argument("--schemes", nargs="+", default=["fp8_block", "fp8_channel", "fp8_tensor"])
-    parser.add_argument("--rounds", type=int, default=9)
+    add_arguments(parser)
     parser.add_argument("--save", type=Path)
     arguments = parser.parse_args()
-    rows = []
-    for scheme in arguments.schemes:
-        for batch in arguments.batches:
-            rows.append(measure(arguments.size, scheme, batch, arguments.rounds))
-            print_row(rows[-1])
-    save(arguments.save, rows, size=arguments.size, form=kernel_named("cpu").form, threads=torch.get_num_threads())
+    rows = measure(arguments)
+    for row in rows:
+        print_row(row)
+    save(arguments.save, rows, form=Library().form, threads=torch.get_num_threads())
 
 
 if __name__ == "__main__":
