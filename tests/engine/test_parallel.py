@@ -1,10 +1,7 @@
 """However a model is spread over ranks, it gives one process's logprobs. No worker can read the recipe file."""
 
-import json
 import re
-import subprocess
-import sys
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -13,7 +10,8 @@ from tests.support.adapters import write_adapter
 from tests.support.architectures import HALF_TOLERANCE, write_architecture
 from tests.support.local_ray import local_ray
 from tests.support.mixedq import edited_copy
-from tests.support.ranks import scores_from
+from tests.support.processes import user_environment
+from tests.support.ranks import driver_process, scores_from
 
 RECIPE = {"weight": "fp8_block", "dynamic": {r"+:.*layers\.1\..*(down|o)_proj": "int4_g32"}}
 TP, PP, DP = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}, {"data_parallel_size": 2}
@@ -34,6 +32,18 @@ def slow(*values):
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     return cache(lambda model_type: write_architecture(tmp_path_factory.mktemp(model_type), model_type))
+
+
+@pytest.fixture(scope="module")
+def in_driver(tmp_path_factory):
+    with driver_process(user_environment(), tmp_path_factory.mktemp("driver") / "log") as remote_scores:
+        yield remote_scores
+
+
+@pytest.fixture
+def spread(request, layout):
+    """`scores_from`, over the layout's ranks."""
+    return partial(request.getfixturevalue("in_driver") if "dp" in layout else scores_from, **LAYOUTS[layout])
 
 
 @cache
@@ -61,18 +71,25 @@ def test_the_tolerance_catches_another_recipe(models):
         slow("qwen3_next", "tp+ep"),
     ],
 )
-def test_worker_processes_match(models, model_type, layout):
+def test_worker_processes_match(models, spread, model_type):
     model = models(model_type)
-    assert gap(scores_from(model, RECIPE, **LAYOUTS[layout]), one_process(model)) < HALF_TOLERANCE
+    assert gap(spread(model, RECIPE), one_process(model)) < HALF_TOLERANCE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["dp+ep"])
+def test_16_bit_experts_match(models, spread):
+    model, recipe = models("qwen3_moe"), RECIPE | {"ignore": ["experts"]}
+    assert gap(spread(model, recipe), scores_from(model, recipe)) < HALF_TOLERANCE
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["tp", "dp+ep"])
-def test_an_adapter_is_spread_like_its_layers(models, tmp_path, layout):
+def test_an_adapter_is_spread_like_its_layers(models, spread, tmp_path):
     model = models("qwen3_moe")
-    lora = {"lora_request": write_adapter(model, tmp_path / "adapter", 0)[0], "enable_lora": True}
+    lora = {"adapter": write_adapter(model, tmp_path / "adapter", 0)[0].lora_path, "enable_lora": True}
     alone = scores_from(model, RECIPE, **lora)
-    assert gap(scores_from(model, RECIPE, **lora, **LAYOUTS[layout]), alone) < HALF_TOLERANCE
+    assert gap(spread(model, RECIPE, **lora), alone) < HALF_TOLERANCE
     assert gap(alone, one_process(model)) > 10 * HALF_TOLERANCE
 
 
@@ -85,38 +102,31 @@ def assert_names_the_nan(log, name):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(180)
 @pytest.mark.parametrize(("layout", "name"), SECOND_RANKS_TENSOR.items())
-def test_one_ranks_error_ends_the_start(models, tmp_path, capfd, layout, name):
+def test_one_ranks_error_ends_the_start(models, spread, tmp_path, capfd, name):
     model = with_nan(models("qwen3_moe"), tmp_path / "broken", name)
     with pytest.raises(Exception, match=r"initialization failed|NaN") as failure:
-        scores_from(model, RECIPE, **LAYOUTS[layout])
+        spread(model, RECIPE)
     assert_names_the_nan("".join(capfd.readouterr()) + str(failure.value), name)
 
 
 @pytest.fixture(scope="module")
-def on_ray():
-    def run(model, layout, **settings):
-        arguments = {"model": model, "recipe": RECIPE, "distributed_executor_backend": "ray", **LAYOUTS[layout]}
-        command = [sys.executable, "-m", "tests.support.ranks", json.dumps(arguments)]
-        return subprocess.run(command, env=environment | settings, capture_output=True, text=True, timeout=400)
-
-    with local_ray(num_cpus=2) as environment:
-        yield run
+def on_ray(tmp_path_factory):
+    log_path = tmp_path_factory.mktemp("ray") / "log"
+    with local_ray(num_cpus=2) as environment, driver_process(environment, log_path) as remote_scores:
+        yield partial(remote_scores, distributed_executor_backend="ray")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("model_type", "layout", "start"), [("qwen3", "pp", "fork"), ("qwen3_moe", "tp+ep", "spawn")])
 def test_ray_workers_match(models, on_ray, model_type, layout, start):
-    result = on_ray(models(model_type), layout, VLLM_WORKER_MULTIPROC_METHOD=start)
-    scores = re.search(r"^scores (.*)", result.stdout, re.MULTILINE)
-    assert scores, result.stdout + result.stderr
-    assert gap(json.loads(scores[1]), one_process(models(model_type))) < HALF_TOLERANCE
+    model = models(model_type)
+    assert gap(on_ray(model, RECIPE, start, **LAYOUTS[layout]), one_process(model)) < HALF_TOLERANCE
 
 
 @pytest.mark.slow
 def test_one_ray_workers_error_ends_the_start(models, on_ray, tmp_path):
     name = SECOND_RANKS_TENSOR["pp"]
-    result = on_ray(with_nan(models("qwen3"), tmp_path / "broken", name), "pp")
-    assert result.returncode != 0
-    assert_names_the_nan(result.stdout + result.stderr, name)
+    with pytest.raises(RuntimeError) as failure:
+        on_ray(with_nan(models("qwen3"), tmp_path / "broken", name), RECIPE, **PP)
+    assert_names_the_nan(str(failure.value), name)

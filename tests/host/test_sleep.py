@@ -1,9 +1,12 @@
 """Sleep and wake-up, as RL trainers call them."""
 
 import psutil
+import pytest
 import torch
 
-from tests.support.engines import generate, start_engine
+from tests.support.architectures import write_architecture
+from tests.support.engines import generate
+from tests.support.mixedq import serve
 from tests.support.models import random_token_ids
 from vllm_mixedq.host.sleep import release
 
@@ -19,13 +22,15 @@ def holds_values(llm):
 
     def look(worker):
         groups = worker.model_runner.kv_caches, worker.get_model().parameters()
-        return [any(tensor.any() for tensor in tensors) for tensors in groups]
+        return [any(tensor.ne(0).any() for tensor in tensors) for tensors in groups]
 
     return llm.collective_rpc(look)[0]
 
 
-def test_each_level_drops_its_part_and_wakes_to_the_same_answer(qwen3):
-    with start_engine(qwen3, dtype="float32", enable_sleep_mode=True) as llm:
+@pytest.mark.parametrize("model_type", ["qwen3", "deepseek_v3", "qwen3_next"])
+def test_each_level_drops_its_part_and_wakes_to_the_same_answer(tmp_path, model_type):
+    recipe = {"dynamic": {r"+:.*down_proj": "int4_g32_zp"}}
+    with serve(write_architecture(tmp_path, model_type), recipe, enable_sleep_mode=True) as llm:
         before = answer(llm)
         assert holds_values(llm) == [True, True]
         llm.sleep(level=1)

@@ -23,6 +23,7 @@ def local_ray(num_cpus):
             RAY_USAGE_STATS_ENABLED="0",
             # Makes Ray take 127.0.0.1, where it would find its address by routing to a public one.
             RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+            RES_OPTIONS="attempts:0",
             RAY_memory_monitor_refresh_ms="0",
         )
         command = [sys.executable, "-m", __name__, str(num_cpus), f"{home}/address"]

@@ -1,10 +1,13 @@
-"""Engines of several ranks. Run as a script, it takes `scores_from`'s arguments as JSON and prints the result."""
+"""Engines of several ranks. Run as a script, it is the far end of `driver_process`."""
 
 import asyncio
 import json
 import os
+import signal
+import subprocess
 import sys
 import tempfile
+import traceback
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
@@ -48,8 +51,11 @@ def _scores(outputs):
     return [logprob.logprob for entry in entries for logprob in entry.values()]
 
 
-def scores_from(model, recipe, lora_request=None, **arguments):
+def scores_from(model, recipe, adapter=None, **arguments):
     """The logprob of every token of `REQUESTS`, prompt and generated."""
+    from vllm.lora.request import LoRARequest
+
+    lora_request = adapter and LoRARequest("adapter", 1, adapter)
     with vanishing_recipe(recipe) as common:
         if arguments.get("data_parallel_size", 1) > 1:
             return _data_parallel_scores(model, lora_request, common | arguments)
@@ -83,5 +89,44 @@ def _data_parallel_scores(model, lora_request, arguments):
             engine.shutdown()
 
 
+@contextmanager
+def driver_process(environment, log_path):
+    """Yield a `scores_from` that runs in another process, and raises with that start's log if it fails.
+
+    Ray and data parallelism need it. They meet through torch's TCP store, which looks up the name of each
+    peer, even 127.0.0.1. Only a new process can be told to send no DNS query.
+    """
+    environment = environment | {"RES_OPTIONS": "attempts:0", "PYTHONPATH": str(Path(__file__).parents[2])}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+
+    def remote_scores(model, recipe, start="fork", **arguments):
+        logged = log_path.stat().st_size
+        print(json.dumps([start, {"model": model, "recipe": recipe, **arguments}]), file=driver.stdin, flush=True)
+        scores = json.loads(driver.stdout.readline() or "null")
+        if scores is None:
+            raise RuntimeError(log_path.read_bytes()[logged:].decode(errors="replace"))
+        return scores
+
+    command = [sys.executable, "-m", __name__]
+    with log_path.open("a") as log, subprocess.Popen(command, env=environment, stderr=log, **pipes) as driver:
+        try:
+            yield remote_scores
+        finally:
+            os.killpg(driver.pid, signal.SIGKILL)
+
+
+def _answer_requests():
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    for line in sys.stdin:
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"], arguments = json.loads(line)
+        try:
+            scores = scores_from(**arguments)
+        except Exception:
+            traceback.print_exc()
+            scores = None
+        print(json.dumps(scores), file=answers, flush=True)
+
+
 if __name__ == "__main__":
-    print("\nscores", json.dumps(scores_from(**json.loads(sys.argv[1]))))
+    _answer_requests()
