@@ -26,12 +26,14 @@ CPU_FLAGS += ["-ftree-vectorize", "-ffp-contract=off"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl"]
 PORTABLE_SOURCES = {f"csrc/cpu/{name}.cpp": [] for name in ("form_portable", "layout", "dispatch")}
+PORTABLE_SOURCES["csrc/host/layers.cpp"] = []
 X86_SOURCES = {
     "csrc/cpu/form_avx2.cpp": AVX2,
     "csrc/cpu/form_avx512.cpp": AVX512,
     "csrc/cpu/form_avx512_vnni.cpp": [*AVX512, "-mavx512vnni"],
     "csrc/cpu/form_avx2_zen.cpp": AVX2,
     "csrc/cpu/form_avx512_bf16.cpp": [*AVX512, "-mavx512bf16", "-mavx512vbmi"],
+    "csrc/host/layers_avx2.cpp": AVX2,
 }
 CPU_SOURCES = (X86_SOURCES if platform.machine().lower() in ("x86_64", "amd64") else {}) | PORTABLE_SOURCES
 

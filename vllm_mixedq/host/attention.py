@@ -15,6 +15,7 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout, is_quantized_kv_cache
 
+from vllm_mixedq.host import native_layers
 from vllm_mixedq.host.attention_math import TileAttention
 from vllm_mixedq.host.attention_plan import AttentionPlan
 from vllm_mixedq.host.paged_cache import FP8_TYPES, PagedCache
@@ -73,6 +74,7 @@ class HostAttention(AttentionImpl):
         self.owns_cache = kv_sharing_target_layer_name is None
         slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
         self._attend = TileAttention(scale, logits_soft_cap, slopes, sinks)
+        self._has_native_form = self._attend.is_plain and attn_type == AttentionType.DECODER
 
     def forward(
         self,
@@ -92,6 +94,8 @@ class HostAttention(AttentionImpl):
         if attn_metadata is None:
             # The warm-up pass has no cache.
             return output.zero_()
+        if self._has_native_form and native_layers.decode(self, query, key, value, kv_cache, attn_metadata, output):
+            return output
 
         entries = torch.cat((key, value), dim=2)
         if self.attn_type == AttentionType.ENCODER_ONLY:

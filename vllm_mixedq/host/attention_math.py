@@ -17,10 +17,13 @@ class TileAttention:
     slopes: Tensor | None = None
     sinks: Tensor | None = None
 
+    @property
+    def is_plain(self) -> bool:
+        return not self.soft_cap and self.slopes is None and self.sinks is None
+
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, tile: Tile) -> Tensor:
         """`queries` and the result are `[tokens, heads, size]`; the rest `[requests, KV heads, keys, size]`."""
-        is_plain = not self.soft_cap and self.slopes is None and self.sinks is None
-        return (self._fused if is_plain else self._stepwise)(queries.float(), keys, values, tile)
+        return (self._fused if self.is_plain else self._stepwise)(queries.float(), keys, values, tile)
 
     def _fused(self, queries: Tensor, keys: Tensor, values: Tensor, tile: Tile) -> Tensor:
         num_tokens, num_heads, head_size = queries.shape

@@ -69,6 +69,12 @@ class AttentionPlan:
         self.num_prefills = len(self.seq_lens) - self.num_decodes
         self.decode = self.num_decodes > 0
 
+    @cached_property
+    def addresses(self) -> tuple[int, int, int]:
+        """For native code: the block table, the lengths, and the table's stride, all of int32."""
+        assert self.block_table.dtype == self.seq_lens.dtype == np.int32
+        return self.block_table.ctypes.data, self.seq_lens.ctypes.data, self.block_table.strides[0] // 4
+
     def decode_tiles(self, window: int | None) -> list[Tile]:
         return self._once(self._decode_tiles, window)
 
@@ -83,10 +89,8 @@ class AttentionPlan:
         """The plan of a step in which some of these requests have one token each, at `positions`."""
         blocks, offsets = np.divmod(positions, self.block_size)
         slots = self.block_table[requests, blocks].astype(np.int64) * self.block_size + offsets
-        starts = np.arange(len(requests) + 1)
-        return AttentionPlan(
-            torch.from_numpy(slots), starts, positions + 1, self.block_table[requests], self.block_size
-        )
+        starts, lengths = np.arange(len(requests) + 1), (positions + 1).astype(np.int32)
+        return AttentionPlan(torch.from_numpy(slots), starts, lengths, self.block_table[requests], self.block_size)
 
     def _once(self, cut: Callable[[int | None], Iterator[Tile]], window: int | None) -> list[Tile]:
         key = cut.__name__, window

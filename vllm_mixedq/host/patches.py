@@ -3,6 +3,7 @@
 import ctypes
 import logging
 import os
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -50,12 +51,13 @@ def patch_worker() -> None:
     from vllm import _cpu_ops
     from vllm.model_executor.layers import activation, utils
     from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method
+    from vllm.model_executor.layers.layernorm import RMSNorm
     from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
     from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
     from vllm.v1.worker import gpu_worker
     from vllm.v1.worker.cpu import sampler
 
-    from vllm_mixedq.host import batch_ops, delta_net, experts, sampling_ops
+    from vllm_mixedq.host import batch_ops, delta_net, experts, native_layers, sampling_ops
 
     for op in (*batch_ops.OPS, *sampling_ops.OPS):
         _replace(_cpu_ops, f"{op.__name__}_cpu", op)
@@ -69,6 +71,8 @@ def patch_worker() -> None:
     # On a CPU with AMX, vLLM would pack small linear layers for a kernel that this wheel lacks.
     _replace(utils, "check_cpu_sgl_kernel", lambda *args: False)
 
+    _try_first(RMSNorm, native_layers.normalize)
+    _try_first(RotaryEmbedding, native_layers.rotate)
     # These layers have a PyTorch form, but prefer a compiled op.
     for layer in (activation.NewGELU, activation.FastGELU, activation.QuickGELU, RotaryEmbedding):
         _replace(layer, "forward_cpu", layer.forward_native)
@@ -90,6 +94,17 @@ def patch_ray_worker(actor_class: type) -> None:
     from vllm.v1.executor import ray_executor_v2
 
     _replace(ray_executor_v2, "RayWorkerProc", actor_class)
+
+
+def _try_first(layer_class: Any, native: Callable[..., Any]) -> None:
+    """Run the layer's PyTorch form only when `native` returns None."""
+    in_pytorch = layer_class.forward_native
+
+    def forward_native(*arguments: Any, **keywords: Any) -> Any:
+        result = native(*arguments, **keywords)
+        return in_pytorch(*arguments, **keywords) if result is None else result
+
+    layer_class.forward_native = forward_native
 
 
 def _replace(owner: object, name: str, replacement: Any) -> None:

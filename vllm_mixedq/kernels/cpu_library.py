@@ -30,6 +30,7 @@ class Library:
         opened = open_library("cpu") if build is None else build
         if isinstance(opened, str):
             raise UnsupportedError(f"the cpu kernel is missing: {opened}.")
+        self.opened = opened
         self.forms = FORMS[: opened.mixedq_best_form() + 1]
         self.form = form or self.forms[-1]
         if self.form not in self.forms:
