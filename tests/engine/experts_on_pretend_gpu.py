@@ -3,6 +3,7 @@
 # ruff: noqa: E402
 import importlib
 import os
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -38,7 +39,7 @@ from vllm_mixedq.kernels.race.trial import Bench, Job
 from vllm_mixedq.numerics.stacks import expert_of
 from vllm_mixedq.schemes import schema
 from vllm_mixedq.schemes.kernels import Need, usual_stock_kernel
-from vllm_mixedq.schemes.names import parse_weight
+from vllm_mixedq.schemes.names import name_of, parse_weight
 from vllm_mixedq.schemes.targets import gpu
 
 
@@ -171,11 +172,11 @@ def test_flashinfer_is_compiled_only_where_vllm_would_choose_it(models):
     check_candidate(config, case, flashinfer)
 
 
-def made_up_case(weight, input=None):
+def made_up_case(weight, input=None, num_global_scales=0):
     def half(rows, cols, is_down):
         scheme = parse_weight(weight)
         case = Case(scheme, input, gpu(SM), DTYPE, rows, cols, scheme.block_shape(rows, cols), input is not None)
-        return GroupedCase(case, 4, 2, is_down)
+        return GroupedCase(replace(case, num_global_scales=num_global_scales), 4, 2, is_down)
 
     case = ExpertsCase(half(512, HIDDEN, False), half(HIDDEN, 256, True), Activation())
     with adapter.outside_a_graph(case.down.case):
@@ -189,6 +190,24 @@ def test_static_fp8_inputs(models):
     with fake_cuda_tensors():
         trials = {one.name: Bench(CUDA).run(Job(case, one, (4,), is_timed=False)) for one in candidates}
     assert "TritonExperts" in trials and {trial.verdict for trial in trials.values()} == {"passed"}, trials
+
+
+@pytest.mark.parametrize("input", [None, schema.NVFP4_INPUT][: 1 + (SM >= 100)], ids=name_of)
+def test_nvfp4_experts_whose_gate_and_up_share_a_global_scale(models, input):
+    assert made_up_case("nvfp4", input, num_global_scales=2)[1] == []
+    case, candidates = made_up_case("nvfp4", input, num_global_scales=1)
+    workspace.reset_workspace_manager()
+    assert ("cutlass" if input else "marlin") in [candidate.kernel for candidate in candidates]
+    for candidate in candidates:
+        if candidate.kernel == "marlin":  # it reads the scales' values, so fake tensors will not do
+            weights = case.sample_weight(torch.device("cpu"))
+            with adapter.outside_a_graph(case.down.case), CudaOpsOnTheCpu():
+                kernel, _ = candidate.build(case, weights, experts.lone_config(case, CUDA), None)
+            assert kernel.fused_experts.quant_config.use_nvfp4_w4a16
+        else:
+            with fake_cuda_tensors():
+                trial = Bench(CUDA).run(Job(case, candidate, (4,), is_timed=False))
+            assert trial.verdict == "passed", (candidate.name, trial.detail)
 
 
 def test_integer_kernels_are_given_what_compressed_tensors_stores(models):

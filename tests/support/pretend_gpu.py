@@ -119,6 +119,8 @@ def _stand_in_for_jit_libraries(sm):
     flashinfer.shuffle_matrix_a = flashinfer.shuffle_matrix_sf_a = lambda matrix, *_, **__: matrix.clone()
     flashinfer.fused_moe.cutlass_fused_moe = lambda *_, **__: None
     flashinfer.fused_moe.trtllm_fp8_block_scale_routed_moe = lambda *_, output=None, **__: output
+    flashinfer.fused_moe.trtllm_fp4_block_scale_routed_moe = lambda *_, output=None, **__: output
+    flashinfer.nvfp4_block_scale_interleave = lambda scales: scales.flatten().clone()
     deep_gemm._apply_pdl = lambda *_, **__: None
 
     def transform_scales(sf, mn, **_):

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from compressed_tensors.quantization import QuantizationArgs
 from torch import Tensor
-from vllm.model_executor.layers.fused_moe.oracle import fp8, int8, int_wna16, mxfp4, mxfp8
+from vllm.model_executor.layers.fused_moe.oracle import fp8, int8, int_wna16, mxfp4, mxfp8, nvfp4
 from vllm.model_executor.layers.quantization.utils import fp8_utils, humming, quant_utils
 
 from vllm_mixedq.engine import quant_keys
-from vllm_mixedq.engine.stock.expert_family import ExpertFamily, register
+from vllm_mixedq.engine.stock.expert_family import PREFIXES, ExpertFamily, register
 from vllm_mixedq.kernels.race.expert_case import ExpertsCase
 from vllm_mixedq.numerics import codes
 from vllm_mixedq.numerics.weights import QuantizedWeight
@@ -227,6 +227,52 @@ class Mxfp4(ExpertFamily):
         return mxfp4.make_mxfp4_moe_quant_config(backend, layer.w13_weight_scale, layer.w2_weight_scale, layer=layer)
 
 
+class Nvfp4(ExpertFamily):
+    """The kernels take one global scale for all of an expert's gate and up, as ModelOpt and llm-compressor write."""
+
+    oracle = nvfp4
+    _BACKENDS = ("FLASHINFER_TRTLLM", "FLASHINFER_CUTLASS", "VLLM_CUTLASS", "MARLIN", "HUMMING")
+    _LEAVES = ("weight", "weight_scale", "weight_scale_2", "input_scale")
+
+    def weight_key(self) -> Any:
+        return quant_utils.kNvfp4Static
+
+    def backends(self, moe: Any) -> list[Any]:
+        return humming.prioritize_humming([nvfp4.NvFp4MoeBackend[name] for name in self._BACKENDS])
+
+    def backends_named(self, name: str) -> list[Any]:
+        return [backend for backend in self.backends(None) if backend == nvfp4.map_nvfp4_backend(name)]
+
+    def why_not(self, backend: Any, moe: Any) -> str | None:
+        if backend.name in ("MARLIN", "HUMMING"):
+            return "it would run other schemes" if self.down.input else None
+        return "it would pad the layer" if self.down.rows % 256 or self.down.cols % 128 else None
+
+    def tensors(self, weight: QuantizedWeight) -> dict[str, Tensor]:
+        assert weight.global_scales is not None
+        # The kernels multiply the input's scale into this one, in place.
+        global_scales = weight.global_scales.flatten().clone()
+        return {"weight": weight.codes, "weight_scale": weight.scales.view(_FP8), "weight_scale_2": global_scales}
+
+    def convert(self, backend: Any, experts_class: Any, layer: Any) -> Any:
+        moe, names = layer.moe_config, [f"{prefix}_{leaf}" for prefix in PREFIXES for leaf in self._LEAVES]
+        if self.down.input:
+            first, second = (getattr(layer, name).repeat(layer.num_experts) for name in names[3::4])
+            register(layer, {"w13_input_scale": first[:, None], "w2_input_scale": second})
+        tensors = (getattr(layer, name) for name in names)
+        converted = nvfp4.convert_to_nvfp4_moe_kernel_format(backend, layer, *tensors, moe.is_act_and_mul)
+        if backend.name == "HUMMING":
+            return _humming_config(layer)
+        register(layer, dict(zip(names, converted, strict=True)))
+        scales = (getattr(layer, f"{prefix}_{leaf}") for leaf in self._LEAVES[1:] for prefix in PREFIXES)
+        return nvfp4.make_nvfp4_moe_quant_config(
+            backend, *scales, moe.swiglu_limit, moe.swiglu_alpha, moe.swiglu_beta, layer
+        )
+
+    def make_kernel(self, backend: Any, experts_class: Any, quant_config: Any, moe: Any, routing_tables: Any) -> Any:
+        return nvfp4.make_nvfp4_moe_kernel(quant_config, moe, experts_class, backend, routing_tables)
+
+
 def _humming_config(layer: Any) -> Any:
     moe = layer.moe_config
     return humming.get_humming_moe_quant_config(layer, None, moe.swiglu_alpha, moe.swiglu_beta, moe.swiglu_limit)
@@ -256,6 +302,9 @@ def family_of(case: ExpertsCase) -> ExpertFamily | None:
         return Fp8Blocks(case) if input in (None, schema.FP8_G128) else None
     if weight == schema.MXFP8 and input in (None, schema.MXFP8_INPUT):
         return Mxfp8(case)
+    if weight == schema.NVFP4:
+        takes_input = input is None or (input == schema.NVFP4_INPUT and all(half.has_input_scale for half in halves))
+        return Nvfp4(case) if takes_input and all(half.num_global_scales == 1 for half in halves) else None
     if input is not None or weight.block[0] != 1:
         return None
     if weight.element in (INT4, INT8) and weight.scale is Scale.HALF:
