@@ -1,4 +1,4 @@
-"""How much does a planned model lose? KL from the base model on held-out text, at three sizes and on three kinds of text.
+"""How much does a planned model lose? KL from the base model at three sizes, and on three kinds of text.
 
 Every figure is kept in --work as it is measured, so a run that is stopped resumes, and several can share the rows.
 """

@@ -44,7 +44,7 @@ def test_doctor_checks_every_kernel_and_names_a_bad_one(mixedq):
         code, out, _ = mixedq("doctor")
     rows = [" ".join(line.split()) for line in out.splitlines()]
     assert code == 1
-    assert {"cpu (portable) 4 of 4", "triton 18 of 18", "raises 0 of 1", "vLLM platform HostPlatform"} <= set(rows)
+    assert {"cpu (portable) 15 of 15", "triton 18 of 18", "raises 0 of 1", "vLLM platform HostPlatform"} <= set(rows)
     assert [row for row in rows if " on " in row] == [
         "RAISED: raises on fp8_block 512x1024 with input none: RuntimeError: no kernel image is available"
     ]

@@ -26,7 +26,7 @@ from vllm_mixedq.engine.stock.layouts import family_of
 from vllm_mixedq.kernels.race import case as cases
 from vllm_mixedq.kernels.race import runner
 from vllm_mixedq.kernels.race.candidates import OwnKernel
-from vllm_mixedq.kernels.race.case import PLAIN_LAYOUT, scratch_copy
+from vllm_mixedq.kernels.race.case import PLAIN_LAYOUT, Case, scratch_copy
 from vllm_mixedq.kernels.race.choice import Choice
 from vllm_mixedq.kernels.race.selection import Selection, select
 from vllm_mixedq.kernels.race.table import TimingTable
@@ -208,7 +208,7 @@ def test_nvfp4_with_16_bit_inputs(models):
 
 def test_doctor_runs(models):
     def runs_on_fake_tensors(case):
-        return case.input is not None or case.weight.element == E4M3
+        return isinstance(case, Case) and (case.input is not None or case.weight.element == E4M3)
 
     with fake_cuda_tensors():
         doctor = Doctor()

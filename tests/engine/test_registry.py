@@ -9,6 +9,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader import get_model
 
 from tests.support.architectures import SHAPES
+from tests.support.mixedq import edited_copy
 from tests.support.models import randomize, write_model
 from vllm_mixedq import explain
 from vllm_mixedq.engine.meta_model import _MetaArgs
@@ -33,7 +34,7 @@ TEXT_MODELS = dict.fromkeys(DENSE, {}) | {  # noqa: RUF024 - never changed
     "mixtral": LOCAL_EXPERTS,
     "granitemoe": LOCAL_EXPERTS,
     "phimoe": LOCAL_EXPERTS,
-    "minimax_m2": LOCAL_EXPERTS | {"rotary_dim": 32},
+    "minimax_m2": LOCAL_EXPERTS | {"rotary_dim": 32, "scoring_func": "sigmoid", "use_routing_bias": True},
     "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
     "qwen2_moe": EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 128},
     "glm4_moe": ROUTED_EXPERTS,
@@ -48,7 +49,10 @@ _TOWER = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64, "n
 MULTIMODAL_MODELS = {
     "qwen2_5_vl": (_MROPE, _QWEN_TOWER),
     "qwen3_vl": (_MROPE, _QWEN_TOWER | {"deepstack_visual_indexes": [0]}),
-    "qwen3_vl_moe": (_MROPE | EXPERTS | {"num_experts": 4}, _QWEN_TOWER | {"deepstack_visual_indexes": [0]}),
+    "qwen3_vl_moe": (
+        _MROPE | EXPERTS | {"num_experts": 4, "norm_topk_prob": True},
+        _QWEN_TOWER | {"deepstack_visual_indexes": [0]},
+    ),
     "gemma3": ({}, _TOWER),
 }
 IN_THE_USUAL_SUITE = {"phi3", "glm4_moe", "llama4_text", "qwen3_vl_moe"}
@@ -61,8 +65,17 @@ def write(folder, kind):
     config = AutoConfig.for_model(kind, text_config=_TEXT | text, vision_config=vision)
     model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
     randomize(model)
-    model.bfloat16().save_pretrained(folder)
-    return str(folder)
+    model.bfloat16().save_pretrained(folder / "saved")
+    return str(edited_copy(folder / "saved", folder / "published", as_published))
+
+
+def as_published(tensors):
+    """Transformers now saves these otherwise than the checkpoints on the hub, which vLLM reads."""
+    for name in list(tensors):
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            tensors[name] = tensors[name].mT.contiguous()
+        elif name.startswith("vision_tower."):
+            tensors[name.replace("vision_tower.", "vision_tower.vision_model.")] = tensors.pop(name)
 
 
 def loaded_layers(folder):
@@ -80,7 +93,9 @@ def loaded_layers(folder):
             continue
         method = module.quant_method
         if not hasattr(method, "plans"):
-            assert module.weight.shape[0] <= 8 or protection_of(module.prefix), f"no rule reaches {module.prefix}"
+            # vLLM quantizes no router, and no convolution that it keeps in a linear layer.
+            is_exempt = len(module.weight) <= 8 or module.weight.ndim == 3 or protection_of(module.prefix)
+            assert is_exempt, f"no rule reaches {module.prefix}"
             continue
         runs = getattr(method, "groups", None) or [getattr(method, "parts", [])] * len(method.plans)
         for plan, parts, prefix in zip(method.plans, runs, ("w13", "w2") if len(runs) > 1 else ("",), strict=True):
@@ -105,5 +120,6 @@ def test_every_layer_resolves_and_explain_says_what_is_loaded(kind, tmp_path):
     assert {name: [said[name].weight] for name in held} == {name: schemes for name, (schemes, _) in held.items()}
     for name, (schemes, size) in held.items():
         assert (schemes == ["none"]) == (protection_of(name) is not None), name
-        assert schemes == ["none"] or size == pytest.approx(said[name].bytes, rel=0.3), name
+        # The CPU kernel pads a weight to whole panels of 32 rows.
+        assert schemes == ["none"] or size == pytest.approx(said[name].bytes, rel=0.3, abs=32 * 128), name
     assert sum(schemes != ["none"] for schemes, _ in held.values()) >= 8

@@ -19,7 +19,7 @@ def problem(tokens=4096, rows=40, cols=144):
 
 
 def curvature_of(x):
-    return gptq.Curvature(gptq.damped(gptq.second_moments(x), len(x)))
+    return gptq.Curvature(gptq.damped(gptq.second_moments(x * gptq.token_weights(x)), len(x)))
 
 
 def error(x, weight, other):

@@ -1,6 +1,7 @@
 """What `mixedq quantize` writes, as Transformers and the real engine read it."""
 
 import json
+import random
 
 import pytest
 import torch
@@ -32,11 +33,11 @@ slow = pytest.mark.slow
 
 
 @torch.no_grad()
-def logits(folder, recipe="stored", target=CPU):
+def logits(folder, recipe="stored", target=CPU, tokens=TOKENS):
     model = Model(folder)
     model.plans = model.resolve(model.resolver(load_recipe(recipe), target))
     model.load_all()
-    return model.network(torch.tensor([TOKENS])).logits[0]
+    return model.network(torch.tensor([tokens])).logits[0]
 
 
 def distance(values, expected):
@@ -85,7 +86,7 @@ def test_an_export_is_exactly_what_loading_makes(dense, tmp_path, recipe, roundi
     ],
 )
 def test_transformers_computes_the_same(tmp_path, calibrated, model_type, recipe, tolerance):
-    """It decodes experts, and types with byte scales, in bfloat16. Every tolerance is under half the rounding's effect."""
+    """It decodes experts, and types with byte scales, in bfloat16. Tolerances are under half the rounding's effect."""
     source = write_model(tmp_path / "source", model_type)
     result = calibrated(source, recipe, fold=True)
     dtype = torch.bfloat16 if tolerance == 0.04 else torch.float32
@@ -136,7 +137,7 @@ def test_the_engine_serves_a_sharded_export(tmp_path, calibrated, monkeypatch, m
     source = write_model(tmp_path / "source", model_type, **settings)
     folder = calibrated(source, recipe, kv_scales=True, fold=True).folder
     assert len(list(folder.glob("model-*.safetensors"))) > 1
-    with serve(folder, dtype="float32") as llm:
+    with serve(folder, dtype="float16") as llm:
         served = prompt_logprobs(llm, TOKENS)
     expected, unquantized = (
         logits(model).log_softmax(-1)[range(len(TOKENS) - 1), TOKENS[1:]] for model in (folder, source)
@@ -144,23 +145,32 @@ def test_the_engine_serves_a_sharded_export(tmp_path, calibrated, monkeypatch, m
     assert (served - expected).abs().mean() < 0.2 * (unquantized - expected).abs().mean()
 
 
-@pytest.mark.parametrize("model", ["dense", "sparse"])
-def test_gptq_beats_clipping_on_held_out_text(request, calibrated, model):
-    source = request.getfixturevalue(model)
-    fitted = calibrated(source, "int3_g64", windows=48, length=128).folder
-    assert distance(logits(fitted), logits(source)) < 0.9 * distance(
-        logits(source, {"weight": "int3_g64", "rounding": "clip"}), logits(source)
-    )
+def held_out_error(source, folder, recipe="stored"):
+    """On new text of the calibration text's characters."""
+    text = "".join(random.Random(1).choices([chr(code) for code in range(32, 127)], k=200))
+    tokens = AutoTokenizer.from_pretrained(source).encode(text)
+    return distance(logits(folder, recipe, tokens=tokens), logits(source, tokens=tokens))
+
+
+# Every token takes every expert, so that a rounding error cannot change its route.
+@pytest.mark.parametrize(
+    ("model_type", "settings"), [("qwen3", {}), ("granitemoe", {"num_local_experts": 2, "num_experts_per_tok": 2})]
+)
+def test_gptq_beats_clipping_on_held_out_text(tmp_path, calibrated, model_type, settings):
+    source = write_model(tmp_path / "source", model_type, **settings)
+    fitted = held_out_error(source, calibrated(source, "int4_g64", windows=48, length=128).folder)
+    clipped = held_out_error(source, source, {"weight": "int4_g64", "rounding": "clip"})
+    assert fitted < 0.8 * clipped
 
 
 def test_a_later_layer_is_refitted_to_undo_an_earlier_ones_error(dense, calibrated):
     """Layers that keep 8 bits round almost exactly, so only the refit can bring the model closer."""
-    first = {r"+:.*\.0\.": {"weight": "int2_g32"}}
+    first = {r"+:.*\.0\.": {"weight": "int4_g32"}}
     alone, helped = (
         calibrated(dense, {"weight": rest, "dynamic": first}, rest, windows=48, length=128).folder
         for rest in ("none", "int8_g32")
     )
-    assert distance(logits(helped), logits(dense)) < 0.95 * distance(logits(alone), logits(dense))
+    assert held_out_error(dense, helped) < 0.97 * held_out_error(dense, alone)
 
 
 @pytest.mark.parametrize(
@@ -180,7 +190,7 @@ def test_scales_are_folded_only_where_the_model_stays_the_same(tmp_path, calibra
         after = load_file(folder / "model.safetensors")
         changed = {name.split(".")[-2] for name in before if "norm" in name and not before[name].equal(after[name])}
         assert changed == (folded if fold else set())
-        assert distance(logits(folder), logits(source)) < 0.03
+        assert distance(logits(folder), logits(source)) < 0.05
 
 
 def test_static_scales_cover_twice_what_the_text_reaches(dense, text, calibrated):

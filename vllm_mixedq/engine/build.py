@@ -104,12 +104,14 @@ class ModelBuild:
             found.append(f"the recipe's target is {recipe.target.name}, but {machine.target.label} is what runs it.")
         return found + self.notes + self.resolver.widening_warnings()
 
+    def before_loading(self) -> None:
+        for method in self.methods:
+            method.mark_weight(is_loading=True)
+
     def before_first_tensor(self) -> None:
         """Race now, while the memory that the weights will take is free."""
         if not self._has_raced:
             self._has_raced = True
-            for method in self.methods:
-                method.mark_weight(is_loading=True)
             expected = (one for method in self.methods for one in method.expected_cases())
             self.kernels.choose_together([(one.case, one.pinned_kernel) for one in expected])
 
@@ -153,6 +155,8 @@ def start_build(
     machine = machine_for(local_target(), recipe.target, in_engine=True)
     build = ModelBuild(Resolver(recipe, checkpoint, machine), local_torch_device(), is_dummy=is_dummy)
     build.compile_key = compile_key
+    if running is not None:
+        model_loader.before_loading(running[0], build.before_loading)
     build.has_draft, build.is_draft = model_loader.speculation() is not None, model_loader.is_draft(running)
     if build.is_draft:
         build.naming.search_under_other_roots()

@@ -108,13 +108,12 @@ class QuantizedMethod(ABC):
     def _add_slot(
         self, name: str, shape: tuple[int, ...], dtype: torch.dtype, loader: Callable[..., Any], kind: type = Slot
     ) -> Any:
+        if name == "weight":
+            self._weight_dtype, dtype = dtype, torch.uint8  # see `mark_weight`
         # An empty parameter is exempt from vLLM's check for missing tensors, which knows nothing of shards.
         slot = self._slots[name] = kind(torch.empty(shape, dtype=dtype, device="meta"), requires_grad=False)
         slot.weight_loader = loader
         self.layer.register_parameter(name, slot)
-        if name == "weight":
-            self._weight_dtype = dtype
-            self.mark_weight(is_loading=False)
         return slot
 
     def _take(self, tensor_key: Hashable, receive: Callable[[], None]) -> None:
@@ -151,7 +150,10 @@ class QuantizedMethod(ABC):
             offload.offer(layer, self.plans[0].layer.name)
 
     def mark_weight(self, is_loading: bool) -> None:
-        """Models take a 16-bit `weight` for one to multiply by, and MLA casts its input to most dtypes but uint8."""
+        """Give the `weight` slot the checkpoint's dtype only while it loads, when vLLM warns of any other.
+
+        Models take a 16-bit `weight` for one to multiply by, and MLA casts its input to most dtypes but uint8.
+        """
         if isinstance(weight := getattr(self.layer, "weight", None), Slot):
             weight.data = torch.empty_like(weight, dtype=self._weight_dtype if is_loading else torch.uint8)
 

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from vllm.config import replace, set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers import rotary_embedding
@@ -84,8 +86,24 @@ def _build_on_meta(model: str, build: ModelBuild, trust_remote_code: bool) -> to
     config.cache_config.cache_dtype = "auto"
     config.quant_config.build = build
     default_dtype = set_default_torch_dtype(config.model_config.dtype)
-    with set_current_vllm_config(config), single_rank(config), _own_rotary_cache(), default_dtype, torch.device("meta"):
+    with (
+        set_current_vllm_config(config),
+        single_rank(config),
+        _own_rotary_cache(),
+        default_dtype,
+        torch.device("meta"),
+        _ReadableConstants(),
+    ):
         return initialize_model(config)
+
+
+class _ReadableConstants(TorchFunctionMode):
+    """Some models read floats that they have just computed, such as ALiBi's slopes. No shape depends on those."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if function in (Tensor.tolist, Tensor.item) and arguments[0].is_meta and arguments[0].is_floating_point():
+            return function(torch.zeros_like(arguments[0], device="cpu"))
+        return function(*arguments, **keywords or {})
 
 
 def _cannot_build(model: str, failure: Exception) -> UnsupportedError:

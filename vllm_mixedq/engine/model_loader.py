@@ -1,9 +1,11 @@
 """What a quantization method needs from the model loader, which vLLM does not pass to it."""
 
 import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from torch import nn
 from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
@@ -35,6 +37,30 @@ def require_every_tensor(loader: Any) -> None:
     """vLLM skips its check for missing tensors on any quantized model, and would serve what memory held."""
     if isinstance(loader, DefaultModelLoader) and loader.enable_weights_track is None:
         loader.enable_weights_track = True
+        track = loader.track_weights_loading
+
+        def track_by_every_name(model: nn.Module, loaded: set[str] | None, **options: Any) -> None:
+            track(model, None if loaded is None else _with_other_names(model, loaded), **options)
+
+        loader.track_weights_loading = track_by_every_name
+
+
+def _with_other_names(model: nn.Module, names: set[str]) -> set[str]:
+    """A module with two parents, as shared experts have, can be loaded under one name and checked under the other."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    loaded = {id(parameters[name]) for name in names & parameters.keys()}
+    return names | {name for name, parameter in parameters.items() if id(parameter) in loaded}
+
+
+def before_loading(loader: Any, action: Callable[[], None]) -> None:
+    """Have this one loader call `action` once its model is built."""
+    load_weights = loader.load_weights
+
+    def act_then_load(*arguments: Any, **options: Any) -> None:
+        action()
+        load_weights(*arguments, **options)
+
+    loader.load_weights = act_then_load
 
 
 def tensors_to_be_loaded(loader: Any, model_config: Any) -> TensorIndex | None:

@@ -18,6 +18,17 @@ _COLUMNS_A_PANEL = 64
 _COLUMNS_A_BAND = 32
 _SCALES_TRIED = 14
 _MOMENT_PANELS = 4
+_LARGEST_TOKEN = 8
+
+
+def token_weights(x: Tensor) -> Tensor:
+    """Return `[tokens, 1]` factors that keep every token within a few times the median one's size.
+
+    A few tokens can be a thousand times as large, and making up for their error would ruin the weight for the rest.
+    """
+    sizes = x.norm(dim=1, keepdim=True)
+    live = sizes[sizes > 0]
+    return (_LARGEST_TOKEN * live.median() / sizes).clamp_(max=1) if len(live) else torch.ones_like(sizes)
 
 
 def second_moments(x: Tensor) -> Tensor:

@@ -166,9 +166,11 @@ class _LayerFit:
         trace = self._trace
         reference = trace.inputs.pop(unit, None)
         if reference is None or reference.shape != x.shape:
-            return gptq.second_moments(x), []
+            return gptq.second_moments(x * gptq.token_weights(x)), []
         if unit not in trace.additions:
-            pairs = zip(reference.chunk(2), x.chunk(2), strict=True)
+            shares = gptq.token_weights(x)
+            x = x * shares
+            pairs = zip((reference * shares).chunk(2), x.chunk(2), strict=True)
             return gptq.second_moments(x), [weight @ ((wanted - half).T @ half) for wanted, half in pairs]
         # What is added to the residual stream aims at the stream itself, and so repairs its drift too.
         state, multiplier = trace.additions[unit]

@@ -144,7 +144,7 @@ def _signed_sums(trace: Trace, rows: Tensor) -> Tensor:
 def error_feedback(inputs: Sequence[Tensor]) -> Tensor:
     """Return the `[K, K]` map from a row's rounding errors to its change once GPTQ has passed them on."""
     x = torch.cat(list(inputs)).float()
-    curvature = gptq.Curvature(gptq.damped(gptq.second_moments(x), len(x)))
+    curvature = gptq.Curvature(gptq.damped(gptq.second_moments(x * gptq.token_weights(x)), len(x)))
     feedback = torch.linalg.solve_triangular(curvature.root, curvature.root.diagonal().diag(), upper=True, left=False)
     back = curvature.order.argsort()
     return feedback[back][:, back]

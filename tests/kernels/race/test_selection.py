@@ -13,6 +13,7 @@ from hypothesis import given
 
 from tests.support.planted import OnlyInProcess, Planted
 from tests.support.strategies import input_schemes, quick
+from vllm_mixedq.kernels.cpu import CpuKernel
 from vllm_mixedq.kernels.race import runner, timing
 from vllm_mixedq.kernels.race.candidates import OwnKernel
 from vllm_mixedq.kernels.race.case import Case
@@ -163,7 +164,8 @@ def test_a_matching_row_is_a_measurement_and_anything_else_an_estimate(cache, dt
     assert signature.keys() >= {"device", "versions", "method", "weight", "input", "dtype", "shape"}
 
 
-def test_tuning_resumes_and_the_engine_keeps_only_gains():
+def test_tuning_resumes_and_the_engine_keeps_only_gains(monkeypatch):
+    monkeypatch.setattr(CpuKernel, "configs", lambda kernel, _: [(form,) for form in range(1, len(kernel.forms))])
     tuner = Tuner({CASE: [OwnKernel("cpu", (0,))]}, DEVICE, isolate=False)
     if len(tuner.jobs) < 3:
         pytest.skip("this CPU has too few forms to search")
