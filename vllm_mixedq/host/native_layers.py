@@ -26,6 +26,7 @@ def normalize(layer: Any, x: Tensor, residual: Tensor | None = None) -> Tensor |
     weight, size = layer.weight, x.shape[-1]
     if weight.dtype != x.dtype or weight.shape != (size,) or size % LANES or size > LONGEST_ROW:
         return None
+    rows: tuple[int, ...]
     if x.is_contiguous():
         rows = x.numel() // size, 1, size, size
     elif x.ndim == 3 and x.stride()[1:] == (size, 1):

@@ -1,6 +1,7 @@
 """A quantized weight made ready for its kernel."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -52,7 +53,8 @@ class Matmul:
             owner.register_parameter(name, None if tensor is None else nn.Parameter(tensor, requires_grad=False))
 
     def __call__(self, owner: nn.Module, x: Tensor, bias: Tensor | None) -> Tensor:
-        codes, scales, zeros, global_scales, input_scale, order = [owner._parameters[name] for name in self._names]
+        tensors: list[Any] = [owner._parameters[name] for name in self._names]
+        codes, scales, zeros, global_scales, input_scale, order = tensors
         flat = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
         flat = lay_out_input(flat, self._hadamard_block, self._left_pad, order)
         linear = ops.linear if torch.compiler.is_compiling() or self._shortcut is None else self._shortcut

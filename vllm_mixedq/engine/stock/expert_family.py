@@ -68,7 +68,7 @@ class ExpertFamily(ABC):
             layer_name="",
         )
         for prefix, weight, input_scale in zip(PREFIXES, weights[:2], weights[2:], strict=True):
-            tensors: Any = self.tensors(weight) | {"input_scale": input_scale if down.has_input_scale else None}  # type: ignore[arg-type]
+            tensors: Any = self.tensors(weight) | {"input_scale": input_scale if down.has_input_scale else None}
             register(layer, {f"{prefix}_{name}": tensor for name, tensor in tensors.items()})
         return layer
 

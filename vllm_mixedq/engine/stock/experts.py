@@ -109,7 +109,8 @@ def stock_expert_candidates(case: ExpertsCase, moe: Any) -> tuple[list[StockExpe
         backends = family.backends(moe) if moe.moe_backend == "auto" else family.backends_named(moe.moe_backend)
     except ValueError:
         return [], [f"--moe-backend {moe.moe_backend} has no kernel for these weights"]
-    found, reasons = [], []
+    found: list[StockExperts] = []
+    reasons = []
     for backend in backends:
         kernel = next((short for word, short in _KERNEL_NAMES.items() if word in backend.name), None)
         if kernel is None or backend.name.startswith(_OTHER_BACKENDS):
