@@ -18,8 +18,9 @@ serve: install
 test: install
 	$(BIN)/pytest $(ARGS)
 
+# Most of these keep one core busy. OpenMP threads that spin would starve the other workers.
 test-slow: install
-	$(BIN)/pytest -m slow $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -m slow -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -2,6 +2,8 @@
 
 # ruff: noqa: E402
 import os
+import re
+from collections import Counter
 
 import pytest
 import torch
@@ -73,7 +75,9 @@ def test_stock_vllm_refuses_what_is_named_and_nothing_else(models, text, tmp_pat
     except (ValueError, RuntimeError, AssertionError, AttributeError) as refusal:
         assert result.stock_refuses, repr(refusal)
         return
-    assert not result.stock_refuses
-    stored = load_file(result.folder / "model.safetensors")
-    unfused = {name: tensor for name, tensor in stored.items() if ".o_proj." in name}
-    assert {name: slots[name].numel() for name in unfused} == {name: t.numel() for name, t in unfused.items()}
+    # It gives a fused layer its first shard's scheme, and fails only as the others load.
+    sizes = Counter()
+    for name, tensor in load_file(result.folder / "model.safetensors").items():
+        if ".o_proj." in name or re.search(r"\.[qkv]_proj\.weight(_packed)?$", name):
+            sizes[re.sub(r"[qkv]_proj", "qkv_proj", name)] += tensor.numel()
+    assert ({name: slots[name].numel() for name in sizes} == sizes) != bool(result.stock_refuses)

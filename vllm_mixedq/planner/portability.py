@@ -1,6 +1,6 @@
 """What stock vLLM and Transformers refuse in a compressed-tensors checkpoint that this plugin serves.
 
-The tests hold these rules to both loaders' own code. For vLLM they describe one GPU, of SM80 or later.
+The tests hold these rules to both loaders' own code. For vLLM they describe one GPU, and are tested as SM90.
 """
 
 from collections.abc import Sequence
@@ -44,7 +44,8 @@ def why_stock_refuses(
     if weight.element.is_integer:
         is_w8a8 = weight.element == INT8 and width == WHOLE and not weight.zero_point
         inputs = (None, schema.INT8_TOKEN) if is_w8a8 or not is_experts else (None,)
-        is_known = height == 1 and input in inputs
+        # With 16-bit inputs, Hopper's kernel for experts needs groups.
+        is_known = height == 1 and input in inputs and not (is_experts and width == WHOLE and input is None)
     else:
         is_known = input in (_STOCK_EXPERT_INPUTS if is_experts else _STOCK_INPUTS).get(weight, ())
     if not is_known:
