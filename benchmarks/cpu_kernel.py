@@ -25,7 +25,7 @@ BATCHES = (1, 16, 256)
 SCHEMES = ("fp8_block", "mxfp8", "int8_channel", "int6_g128", "int4_g128", "int4_g32_zp", "mxfp4", "nvfp4")
 SCHEMES += ("int3_g128", "int2_g128", "int8_channel+int8_token", "int4_g128+int8_token")
 TORCH_PEERS = {"int8_channel": "torch int8", "int4_g128": "torch int4"}
-# A turn of one token goes through this many weights; a larger batch takes long enough with fewer.
+# A turn goes through this many weights. A batch of many tokens takes long enough with fewer.
 TURN_WEIGHTS = 32 << 20
 READ_BYTES = 128 << 20
 
@@ -80,7 +80,7 @@ def measure_shape(shape: str, schemes: Sequence[str], batches: Sequence[int], ro
     copies = {name: [make(dense) for _ in range(ceil_div(TURN_WEIGHTS, rows * cols))] for name, make in makers.items()}
     reads, results = readers(), []
     for batch in batches:
-        x, count = torch.randn(batch, cols).bfloat16(), ceil_div(TURN_WEIGHTS, rows * cols * batch)
+        x, count = torch.randn(batch, cols).bfloat16(), ceil_div(TURN_WEIGHTS, rows * cols * ceil_div(batch, 16))
         rivals = {name: functools.partial(one_turn, layers[:count], x) for name, layers in copies.items()}
         seconds = median_seconds(rivals | reads, max(min(rounds, 3), round(rounds / batch**0.5)))
         bandwidth = READ_BYTES / min(seconds[name] for name in reads)

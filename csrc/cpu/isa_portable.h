@@ -14,9 +14,10 @@ constexpr bool kMultipliesBytes = false, kHasVnni = false;
 
 MIXEDQ_INLINE Floats fma(Floats first, Floats second, Floats sum) { return first * second + sum; }
 
-// Add to each lane the products of its two unsigned words and two signed ones.
+// Add to each lane the products of its two pairs of signed words.
 MIXEDQ_INLINE Ints dot_words(Ints sum, Ints weights, Ints x) {
-  return sum + (weights & 0xFFFF) * (Ints(Uints(x) << 16) >> 16) + (weights >> 16) * (x >> 16);
+  const auto low = [](Ints words) { return Ints(Uints(words) << 16) >> 16; };
+  return sum + low(weights) * low(x) + (weights >> 16) * (x >> 16);
 }
 
 // Add the products of unsigned bytes and signed ones. It is used only if `kMultipliesBytes`.

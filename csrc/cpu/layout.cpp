@@ -48,6 +48,32 @@ struct RowOfUnit {
   }
 };
 
+// The usual 8-bit panel has no ragged edge, and is a plain transpose of pieces of a step or of half a step.
+template <class Piece>
+void transpose_panel(const uint8_t* __restrict rows, int64_t cols, uint8_t* __restrict panel) {
+  constexpr int kPieces = 16 / sizeof(Piece);
+  typedef Piece Pieces __attribute__((vector_size(16)));
+  for (int64_t col = 0; col < cols; col += 16, panel += 16 * kPanelRows) {
+    for (int row = 0; row < kPanelRows; row += kPieces) {
+      Pieces square[kPieces], next[kPieces];
+      for (int i = 0; i < kPieces; ++i) square[i] = load<Pieces>(rows + (row + i) * cols + col);
+      // Interleaving the halves, once for each bit of an index, transposes the square.
+#pragma GCC unroll 3
+      for (int size = 1; size < kPieces; size *= 2) {
+#pragma GCC unroll 8
+        for (int i = 0; i < kPieces; ++i) {
+          Pieces mixed;
+#pragma GCC unroll 8
+          for (int j = 0; j < kPieces; ++j) mixed[j] = square[i / 2 + j % 2 * kPieces / 2][i % 2 * kPieces / 2 + j / 2];
+          next[i] = mixed;
+        }
+        std::memcpy(square, next, sizeof square);
+      }
+      for (int i = 0; i < kPieces; ++i) store(panel + (i * kPanelRows + row) * sizeof(Piece), square[i]);
+    }
+  }
+}
+
 template <int kBits>
 void lay_out_panel(const Weight& weight, uint8_t* packed, int64_t panel) {
   using Part = RowOfUnit<kBits>;
@@ -56,6 +82,10 @@ void lay_out_panel(const Weight& weight, uint8_t* packed, int64_t panel) {
   const int64_t num_units = ceil_div(weight.cols, unit_cols(kBits)), row_bytes = packed_bytes(weight.cols, kBits);
   const bool is_integer = holds_integers(weight);
   const PanelUnits units(weight, 0, panel);
+  if (kBits == 8 && weight.cols % 16 == 0 && (panel + 1) * kPanelRows <= weight.rows) {
+    const auto transpose = is_integer ? transpose_panel<uint32_t> : transpose_panel<uint16_t>;
+    return transpose(packed + panel * kPanelRows * row_bytes, weight.cols, units.codes);
+  }
   for (int64_t first = 0; first < num_units; first += kUnitsAtOnce) {
     for (int64_t row = 0; row < kPanelRows; ++row) {
       const int64_t number = panel * kPanelRows + row, end = smaller(num_units, first + kUnitsAtOnce);

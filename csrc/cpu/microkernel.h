@@ -57,21 +57,22 @@ struct Tile {
     }
   }
 
-  MIXEDQ_INLINE void scale_into(PanelSums* totals, int first_vector, const GroupScales& group, const Note* notes,
-                                bool has_zeros, int32_t zero) {
-    if constexpr (Arithmetic::kIsInteger) {
-      if (has_zeros) {
-        MIXEDQ_EACH(row, kRows)
-          MIXEDQ_EACH(vector, kVectors) {
-            sums[row][vector] -= group.zeros[first_vector + vector] * notes[row].sum;
-          }
-      } else {
-        MIXEDQ_EACH(row, kRows)
-          MIXEDQ_EACH(vector, kVectors) {
-            sums[row][vector] -= zero * broadcast(notes[row].sum);
-          }
-      }
+  MIXEDQ_INLINE void take_out_zeros(int first_vector, const GroupScales& group, const Note* notes, bool has_zeros,
+                                    int32_t zero) {
+    if (has_zeros) {
+      MIXEDQ_EACH(row, kRows)
+        MIXEDQ_EACH(vector, kVectors) {
+          sums[row][vector] -= group.zeros[first_vector + vector] * notes[row].sum;
+        }
+    } else {
+      MIXEDQ_EACH(row, kRows)
+        MIXEDQ_EACH(vector, kVectors) {
+          sums[row][vector] -= zero * broadcast(notes[row].sum);
+        }
     }
+  }
+
+  MIXEDQ_INLINE void scale_into(PanelSums* totals, int first_vector, const GroupScales& group, const Note* notes) {
     MIXEDQ_EACH(row, kRows)
       MIXEDQ_EACH(vector, kVectors) {
         const Floats scales = group.scales[first_vector + vector];
@@ -93,12 +94,19 @@ struct DecodedSegment {
   using Vector = typename Arithmetic::Vector;
   static constexpr int kDepth = 4 / sizeof(Operand), kStripVectors = 2;
   static_assert(kBatchRows % Arithmetic::kTileRows == 0);
+  // Words are multiplied with their signs, so their zero points come out once, and not for each row of x.
+  static constexpr bool kIsCentered = Arithmetic::kIsInteger && sizeof(Operand) == 2;
 
   Vector weights[kPanelVectors / kStripVectors][kSegmentCols / kDepth][kStripVectors];
   GroupScales group;
   int64_t width;
   bool has_zeros;
   int32_t zero;
+
+  MIXEDQ_INLINE void put(int64_t slice, int vector, Vector decoded, Ints zeros) {
+    if constexpr (kIsCentered) decoded = Ints(Words(decoded) - Words(zeros));
+    weights[vector / kStripVectors][slice][vector % kStripVectors] = decoded;
+  }
 
   template <int kRows = Arithmetic::kTileRows>
   __attribute__((noinline)) void multiply(const Operand* x, const Note* notes, int64_t num_rows,
@@ -125,7 +133,10 @@ struct DecodedSegment {
           }
       }
     });
-    tile.scale_into(totals, strip * kStripVectors, group, notes, has_zeros, zero);
+    if constexpr (Arithmetic::kIsInteger && !kIsCentered) {
+      tile.take_out_zeros(strip * kStripVectors, group, notes, has_zeros, zero);
+    }
+    tile.scale_into(totals, strip * kStripVectors, group, notes);
   }
 };
 
@@ -174,20 +185,30 @@ struct Microkernel {
 
   template <int kRows>
   static __attribute__((noinline)) void multiply_while_decoding(const PanelJob& job) {
+    // One row has too few sums to hide a dot product's latency. Integers add exactly, so there each sum is split.
+    constexpr int kChains = kRows == 1 && Arithmetic::kIsInteger && kPanelVectors <= 2 ? 2 : 1;
     const PanelUnits units = job.units;
     GroupScales group;
     for_each_segment(
         job, kRows, group, [&](int64_t start, int64_t width, const Operand* x, const Note* notes) MIXEDQ_LAMBDA {
-          Tile<Arithmetic, kRows, kPanelVectors> tile;
-          tile.template accumulate<kUnitCols>(width, [&](int64_t first, auto& sums) MIXEDQ_LAMBDA {
+          Tile<Arithmetic, kRows * kChains, kPanelVectors> chains;
+          chains.template accumulate<kUnitCols>(width, [&](int64_t first, auto& sums) MIXEDQ_LAMBDA {
             decode_unit(
                 units.at<Decoder::kBits>(start + first), [&](int col, int vector, Vector weights) MIXEDQ_LAMBDA {
                   MIXEDQ_EACH(row, kRows) {
-                    sums[row][vector] = Arithmetic::dot(sums[row][vector], weights, x + row * width + first + col);
+                    Vector& sum = sums[row + col * sizeof(Operand) / 4 % kChains][vector];
+                    sum = Arithmetic::dot(sum, weights, x + row * width + first + col);
                   }
                 });
           });
-          tile.scale_into(job.sums, 0, group, notes, job.has_zeros, Decoder::kZero);
+          Tile<Arithmetic, kRows, kPanelVectors> tile;
+          MIXEDQ_EACH(row, kRows)
+            MIXEDQ_EACH(vector, kPanelVectors) {
+              tile.sums[row][vector] = chains.sums[row][vector];
+              if constexpr (kChains == 2) tile.sums[row][vector] += chains.sums[1][vector];
+            }
+          if constexpr (Arithmetic::kIsInteger) tile.take_out_zeros(0, group, notes, job.has_zeros, Decoder::kZero);
+          tile.scale_into(job.sums, 0, group, notes);
         });
   }
 
@@ -198,12 +219,16 @@ struct Microkernel {
     decoded.has_zeros = job.has_zeros, decoded.zero = Decoder::kZero;
     for_each_segment(job, job.num_rows, decoded.group,
                      [&](int64_t start, int64_t width, const Operand* x, const Note* notes) MIXEDQ_LAMBDA {
+                       Ints zeros[kPanelVectors];  // in both words of a lane
+                       MIXEDQ_EACH(vector, kPanelVectors) {
+                         const Ints zero = job.has_zeros ? decoded.group.zeros[vector] : broadcast(Decoder::kZero);
+                         zeros[vector] = zero | zero << 16;
+                       }
                        for (int64_t first = 0, slice = 0; first < width;
                             first += kUnitCols, slice += kUnitCols / Decoded::kDepth) {
                          decode_unit(units.at<Decoder::kBits>(start + first),
                                      [&](int col, int vector, Vector weights) MIXEDQ_LAMBDA {
-                                       decoded.weights[vector / Decoded::kStripVectors][slice + col / Decoded::kDepth]
-                                                      [vector % Decoded::kStripVectors] = weights;
+                                       decoded.put(slice + col / Decoded::kDepth, vector, weights, zeros[vector]);
                                      });
                        }
                        decoded.width = width;

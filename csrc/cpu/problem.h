@@ -9,9 +9,6 @@
 // A unit is the fewest steps, four or eight, whose codes fill whole lines of 128 bytes. Byte `i` of each of its
 // lines, taken in turn, makes a little-endian bit stream that holds code `i` of each step.
 //
-// The units, panel after panel, are dealt in turn to four streams, which lie one after another. A core reads four
-// sequential streams a third faster than it reads one.
-//
 // Where each row has its own scales, they are stored [panel][group][32 rows], and so are the packed zero points.
 // Those of taller blocks stay as numerics has them.
 #pragma once
@@ -86,7 +83,6 @@ namespace {
 constexpr int64_t kPanelRows = 32;
 constexpr int64_t kStepCols = 4;
 constexpr int64_t kLineBytes = kPanelRows * kStepCols;
-constexpr int64_t kStreams = 4;
 
 constexpr int64_t ceil_div(int64_t dividend, int64_t divisor) { return (dividend + divisor - 1) / divisor; }
 constexpr int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(value, multiple) * multiple; }
@@ -104,19 +100,15 @@ constexpr bool holds_integers(const Weight& w) { return w.exponent_bits == 0 || 
 // Where the units of one panel are.
 struct PanelUnits {
   uint8_t* codes;
-  uint64_t stream_bytes, first;
 
   PanelUnits(const Weight& w, int64_t expert, int64_t panel) {
-    const int64_t units_per_panel = ceil_div(w.cols, unit_cols(w.bits));
-    stream_bytes = ceil_div(ceil_div(w.rows, kPanelRows) * units_per_panel, kStreams) * unit_bytes(w.bits);
-    codes = w.codes + expert * kStreams * stream_bytes;
-    first = panel * units_per_panel;
+    const int64_t panel_bytes = ceil_div(w.cols, unit_cols(w.bits)) * unit_bytes(w.bits);
+    codes = w.codes + (expert * ceil_div(w.rows, kPanelRows) + panel) * panel_bytes;
   }
 
   template <int kBits>
   MIXEDQ_INLINE uint8_t* at(uint64_t col) const {
-    const uint64_t unit = first + col / unit_cols(kBits);
-    return codes + unit % kStreams * stream_bytes + unit / kStreams * unit_bytes(kBits);
+    return codes + col / unit_cols(kBits) * unit_bytes(kBits);
   }
 };
 

@@ -79,7 +79,10 @@ class Quantizer {
       }
       for (int64_t row = top; row < bottom; ++row) {
         if (bottom - top > 1) read(row, values.items);
-        encode(values.items, divisors.items, zeros.items, codes.items);
+        // The next row that will be read from memory arrives while this one is rounded.
+        const int64_t ahead = smaller(weight_.rows - 1, row + bottom - top) * source_.stride;
+        const uint8_t* next = static_cast<const uint8_t*>(source_.values) + ahead * size_of(source_.dtype);
+        encode(values.items, divisors.items, zeros.items, codes.items, next);
         pack(row, codes.items);
       }
     }
@@ -95,8 +98,9 @@ class Quantizer {
   void widen_ranges(const float* values, int32_t* below, int32_t* above) const {
     Ints lanes;
     for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
-    for (int64_t group = 0, col = 0; group < num_groups_; ++group) {
-      const int64_t end = smaller(weight_.cols, col + weight_.block_cols);
+    const int64_t cols = weight_.cols, width = weight_.block_cols, num_groups = num_groups_;
+    for (int64_t group = 0, col = 0; group < num_groups; ++group) {
+      const int64_t end = smaller(cols, col + width);
       Ints lows = broadcast(below[group]), highs = broadcast(above[group]);
       const auto take = [&](Ints bits) MIXEDQ_LAMBDA {
         highs = maximum(highs, kBothSides ? bits : bits & INT32_MAX);
@@ -141,15 +145,17 @@ class Quantizer {
   }
 
   // A group's last vector may run into the next group, whose own codes then replace it.
-  void encode(const float* values, const float* divisors, const int32_t* zeros, uint8_t* codes) const {
+  void encode(const float* values, const float* divisors, const int32_t* zeros, uint8_t* codes,
+              const uint8_t* next) const {
     const FloatType type = type_;
     const Ints top_code = broadcast((1 << weight_.bits) - 1);
-    const int64_t cols = weight_.cols, width = weight_.block_cols;
+    const int64_t cols = weight_.cols, width = weight_.block_cols, value_bytes = size_of(source_.dtype);
     const auto each = [&](auto code_of) MIXEDQ_LAMBDA {
       for (int64_t group = 0; group * width < cols; ++group) {
         const Floats divisor = broadcast(divisors[group]);
         const Ints zero = broadcast(zeros[group]);
         for (int64_t col = group * width, end = smaller(cols, col + width); col < end; col += kLanes) {
+          __builtin_prefetch(next + col * value_bytes, 0, 2);
           // `to_bytes` takes signed values.
           store(codes + col, to_bytes(code_of(load<Floats>(values + col) / divisor, zero) - 128) ^ INT8_MIN);
         }
@@ -166,6 +172,10 @@ class Quantizer {
   }
 
   void pack(int64_t row, const uint8_t* codes) const {
+    if (weight_.bits == 8) {
+      std::memcpy(weight_.codes + row * weight_.cols, codes, weight_.cols);
+      return;
+    }
     with_width(weight_.bits, [&](auto bits) {
       const PackedRow<bits.value> to{weight_.codes + row * packed_bytes(weight_.cols, bits.value), weight_.cols};
       for (int64_t octet = 0; 8 * octet < to.cols; ++octet) to.write(octet, load<uint64_t>(codes + 8 * octet));

@@ -43,11 +43,13 @@ MIXEDQ_INLINE int32_t sum_of_lanes(Ints values) {
   return sum;
 }
 
-// Fetch what a stream will need soon; the hardware alone stops at each 4 KiB page. That can be past the end of a
-// tensor, where a prefetch may point but a pointer may not.
+// Fetch what a stream will need: from memory into L2, which can wait for more lines at once than L1, and later on
+// into L1. That can be past the end of a tensor, where a prefetch may point but a pointer may not.
 MIXEDQ_INLINE void prefetch(const uint8_t* address, int offset = 0) {
-  constexpr int kAheadBytes = 1024;
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + offset + kAheadBytes));
+  constexpr int kFarBytes = 8192, kNearBytes = 1024;
+  const uintptr_t here = reinterpret_cast<uintptr_t>(address) + offset;
+  __builtin_prefetch(reinterpret_cast<const void*>(here + kFarBytes), 0, 2);
+  __builtin_prefetch(reinterpret_cast<const void*>(here + kNearBytes), 0, 3);
 }
 
 // A loop that is unrolled whole, so that arrays of vectors stay in registers and shifts are constants.

@@ -76,7 +76,7 @@ def test_every_form_under_sanitizers(setup_py, tmp_path):
 def check_form(kernel):
     torch.manual_seed(0)
     for name in cases.SCHEMES:
-        for tokens, rows, cols in [(1, 33, 135), (2, 9, 47), (4, 5, 33), (11, 33, 135)]:
+        for tokens, rows, cols in [(1, 33, 135), (2, 9, 47), (3, 33, 48), (4, 5, 33), (11, 33, 135)]:
             weight = cases.uneven_weight(name, rows, cols)
             for dtype, input in [(torch.bfloat16, None), (torch.float32, None), (torch.float16, INT8_TOKEN)]:
                 cases.check_product(kernel, weight, tokens, dtype, input)

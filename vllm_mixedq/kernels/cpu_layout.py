@@ -11,8 +11,7 @@ from vllm_mixedq.numerics import packing
 from vllm_mixedq.numerics.weights import QuantizedWeight, pack_zeros
 from vllm_mixedq.schemes.schema import ceil_div
 
-_PANEL_ROWS, _STREAMS = 32, 4
-_LARGEST_UNIT_BYTES = 7 * 128
+_PANEL_ROWS = 32
 
 
 def in_panels(library: Library, weight: QuantizedWeight) -> QuantizedWeight:
@@ -30,8 +29,6 @@ def in_panels(library: Library, weight: QuantizedWeight) -> QuantizedWeight:
         return replace(weight, codes=codes.new_empty(_codes_shape(weight)))
     _require_codes(codes, (weight.rows, weight.packed_cols))
     weight = replace(weight, codes=library.empty_bytes(*_codes_shape(weight)))
-    if weight.codes.numel() > codes.numel():
-        weight.codes[:, -_LARGEST_UNIT_BYTES:] = 0  # a stream can end in a unit that no panel fills
     if status := library.lay_out(library.runtime(), describe(weight), codes.data_ptr()):
         raise failure(status)
     return weight
@@ -65,8 +62,7 @@ def some_rows(library: Library, weight: QuantizedWeight, row_numbers: Tensor) ->
 def _codes_shape(weight: QuantizedWeight) -> tuple[int, int]:
     bits = weight.scheme.element.bits
     unit_cols = 32 if bits % 2 else 16
-    num_units = ceil_div(weight.rows, _PANEL_ROWS) * ceil_div(weight.cols, unit_cols)
-    return _STREAMS, ceil_div(num_units, _STREAMS) * unit_cols * bits * _PANEL_ROWS // 8
+    return ceil_div(weight.rows, _PANEL_ROWS), ceil_div(weight.cols, unit_cols) * unit_cols * bits * _PANEL_ROWS // 8
 
 
 def _require_codes(codes: Tensor, shape: tuple[int, int]) -> None:

@@ -44,7 +44,8 @@ class QuantizedLinear(nn.Module):
             raise ValueError(
                 f"the input must be floating point [..., {self.in_features}], not {x.dtype} {list(x.shape)}"
             )
-        return self._matmul(self, x.detach(), None if self.bias is None else self.bias.to(x.dtype))
+        bias = self.bias
+        return self._matmul(self, x.detach() if x.requires_grad else x, None if bias is None else bias.to(x.dtype))
 
     def dequantize(self) -> Tensor:
         """Return the float32 `[N, K]` weight that this layer stands for."""
