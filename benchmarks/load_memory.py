@@ -33,7 +33,7 @@ def measure(model: str, recipe: str) -> dict[str, float]:
     with mock.patch.object(BaseModelLoader, "load_model", profiled):
         llm = LLM(model, max_model_len=512, quantization="mixedq", hf_overrides={"mixedq": recipe})
     config = llm.llm_engine.vllm_config
-    layers = [plan.layer for plan in config.quant_config.build.plans.values() if ".0." in plan.layer.name]
+    layers = [plan.layer for plan in config.quant_config.build.plans.values() if "layers.0." in plan.layer.name]
     decoder_layer = sum(2 * shard.rows * layer.cols for layer in layers for shard in layer.shards)
     return {
         "quantized_model_mib": round(found["held"] / 2**20, 1),

@@ -28,6 +28,12 @@ def results(tmp_path, script, *arguments, bare=False):
     return json.loads((tmp_path / "out.json").read_text())["results"]
 
 
+def test_the_grouped_benchmark_needs_only_torch_and_triton(tmp_path):
+    rows = results(tmp_path, "grouped_gemm.py", "--quick", "--models", "tiny", "--batches", 1, 16, bare=True)
+    assert [(row["model"], row["weight"], row["tokens"]) for row in rows] == [("tiny", "fp8_block", m) for m in (1, 16)]
+    assert all(row["microseconds"][row["dispatcher"]] > 0 for row in rows)
+
+
 def test_the_gemm_benchmark_needs_only_torch_and_triton(tmp_path):
     rows = results(tmp_path, "gemm.py", "--quick", "--models", "smollm2-135m", "--batches", 1, 16, bare=True)
     assert [row["shape"] for row in rows[:2]] == [[1, 960, 576], [16, 960, 576]] and len(rows) == 8
@@ -57,6 +63,30 @@ def test_one_figure_benchmarks(tmp_path, script, arguments, key):
 @pytest.mark.slow
 def test_loading_stays_within_two_layers_of_the_quantized_model(tmp_path):
     assert results(tmp_path, "load_memory.py")["peak_above_the_model_in_layers"] < 2
+
+
+@pytest.mark.slow
+def test_the_cpu_report(tmp_path):
+    sizes = "--size", 256, "--batches", 1, "--schemes", "int4_g128", "--rounds", 1
+    report = results(tmp_path, "cpu_report.py", *sizes, "--tiny", "--tokens", 2, "--requests", 1, "--loads", 0)
+    assert report["kernels"][0]["speedup_over_torch"] > 0 and len(report["engines"]) >= 4
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_a_server_survives_cancelled_requests(tmp_path):
+    result = results(tmp_path, "soak.py", "--model", write_model(tmp_path / "model"), "--requests", 100)
+    assert (result["completed"], result["cancelled"], result["failed"]) == (90, 10, 0)
+
+
+@pytest.mark.slow
+def test_the_planners_table(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    text = BENCHMARKS / "texts/chat.jsonl"
+    arguments = ["--model", write_model(tmp_path / "model"), "--calibration", text, "--prose", text, "--bits", 5]
+    arguments += ["--calibration-shape", 4, 64, "--held-out-shape", 2, 64, "--work", tmp_path / "work"]
+    rows = results(tmp_path, "planner_quality.py", *arguments)
+    assert [row["row"] for row in rows] == ["rtn", "clip", "gptq", "own"] and all(row["bits"] <= 5 for row in rows)
 
 
 @pytest.mark.slow
