@@ -3,7 +3,7 @@
 import pytest
 
 from vllm_mixedq.recipes.checkpoint import Checkpoint
-from vllm_mixedq.recipes.experts import ExpertSizes, expert_layers, usual_expert_layer
+from vllm_mixedq.recipes.experts import ExpertSizes, UsualExperts, expert_layers
 from vllm_mixedq.recipes.headers import TensorIndex, TensorInfo
 from vllm_mixedq.recipes.parsing import load_recipe
 from vllm_mixedq.recipes.resolver import Resolver
@@ -78,5 +78,5 @@ def test_a_kernel_with_no_grouped_form_is_refused():
     ("layout", "name"), [("Mixtral", "experts.1.w2"), ("stacked", "experts.down_proj"), ("Granite", "output_linear")]
 )
 def test_a_name_alone_finds_all_the_experts(layout, name):
-    layer = usual_expert_layer(f"{BLOCK}.{name}", index_of(layout))
+    layer = UsualExperts(index_of(layout)).layer_of(f"{BLOCK}.{name}")
     assert (layer.name, len(layer.shards)) == (f"{BLOCK}.experts.down_proj", 3)

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from vllm_mixedq.engine.report import Explanation, LayerReport
 from vllm_mixedq.errors import MixedqError, did_you_mean, printable
 from vllm_mixedq.kernels.machine import local_device, machine_for
-from vllm_mixedq.recipes.experts import usual_expert_layer
+from vllm_mixedq.recipes.experts import UsualExperts
 from vllm_mixedq.recipes.layers import usual_layer
 from vllm_mixedq.recipes.model_files import open_checkpoint
 from vllm_mixedq.recipes.parsing import RecipeSource, load_recipe
+from vllm_mixedq.recipes.plans import LayerPlan, ShardPlan
 from vllm_mixedq.recipes.resolver import Resolver
 from vllm_mixedq.schemes.kernels import Machine
 from vllm_mixedq.schemes.targets import parse_target
@@ -49,19 +50,25 @@ def explain(
 
 def _explain_named(resolver: Resolver, names: Sequence[str], tp: int) -> Explanation:
     tensors = resolver.checkpoint.tensors
-    reports, warnings = [], list[str]()
+    reports, warnings, experts = [], list[str](), UsualExperts(tensors)
+    resolved: dict[str, tuple[LayerPlan, list[tuple[ShardPlan, ...]]]] = {}
     for written in names:
         name = written.strip().removesuffix(".weight")
         if not 0 < len(name) <= MAX_NAME_LENGTH:
             raise MixedqError(
                 f"a layer's name has 1 to {MAX_NAME_LENGTH} characters, as model.layers.0.mlp.down_proj does."
             )
-        plan = resolver.resolve(usual_expert_layer(name, tensors) or usual_layer(name, tensors))
-        is_one_shard = any(name in shard.names for shard in plan.layer.shards)
-        for part in plan.parts():
-            if own := [shard for shard in part if name in shard.shard.names or not is_one_shard]:
+        layer = experts.layer_of(name) or usual_layer(name, tensors)
+        # Neighbouring names often share a layer, and one of experts has hundreds of shards.
+        if layer.name not in resolved or resolved[layer.name][0].layer is not layer:
+            plan = resolver.resolve(layer)
+            resolved[layer.name] = plan, plan.parts()
+        plan, parts = resolved[layer.name]
+        named = [shard for shard in layer.shards if name in shard.names]
+        for part in parts:
+            if own := [shard for shard in part if name in shard.shard.names or not named]:
                 reports.append(LayerReport.of(plan, part, name, None, described=own))
-        asked = next((shard for shard in plan.layer.shards if name in shard.names), plan.layer.shards[0])
+        asked = (named or layer.shards)[0]
         if tensors and not tensors.tensors_of(plan.layer.names_on_disk(asked)[0]):
             hint = printable(did_you_mean(name, tensors.modules)) if len(warnings) < _MAX_SUGGESTIONS else ""
             warnings.append(f"the checkpoint has no tensors under '{printable(name)}'.{hint}")

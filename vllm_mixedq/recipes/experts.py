@@ -4,6 +4,7 @@ Checkpoints hold experts in three ways: a module for each projection of each exp
 and up together, or 3-D tensors that stack all the experts. A rule reaches them by the same names in all three.
 """
 
+import functools
 import itertools
 import re
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from vllm_mixedq.recipes.layers import Layer, Shard, sibling
 GATE_UP, DOWN = "gate_up_proj", "down_proj"
 
 _MOST_EXPERTS = 1 << 16
+_LAYERS_KEPT = 128
 _OTHER_SPELLINGS = {"gate_proj": "w1", "up_proj": "w3", DOWN: "w2", GATE_UP: "w13"}
 # Older checkpoints keep the stacks beside the router, and have no module called `experts`.
 _BESIDE_THE_ROUTER = {GATE_UP: "input_linear", DOWN: "output_linear"}
@@ -44,7 +46,8 @@ def expert_layers(
     names_of: Callable[[str], tuple[str, ...]] = lambda name: (name,),
 ) -> tuple[Layer, Layer]:
     """Take the name that ends in `experts`. `names_of` gives a module's names, the checkpoint's first."""
-    roots = tuple(dict.fromkeys([*_roots_on_disk(name, numbers[0], tensors, names_of), *names_of(name)]))
+    on_disk = _roots_on_disk(name, numbers[0], tensors, names_of) if tensors else []
+    roots = tuple(dict.fromkeys([*on_disk, *names_of(name)]))
     first_leaves = ("gate_proj", "up_proj") if is_gated else ("up_proj",)
     first, second = (
         _layer(name, roots, whole, leaves, numbers, tensors, sizes)
@@ -53,16 +56,27 @@ def expert_layers(
     return first, second
 
 
-def usual_expert_layer(name: str, tensors: TensorIndex) -> Layer | None:
-    """Return the layer of experts that a checkpoint name is part of, if any, with no model built."""
-    match = _EXPERT_NAME.fullmatch(name)
-    if match is None:
-        return None
-    root, leaf = match["root"] or f"{match['block']}.experts", match["leaf"] or match["stack"]
-    numbers = sorted({*range(_count_experts(root, tensors)), int(match["number"] or 0)})
-    is_gated = f"{root}.0.up_proj" not in tensors or f"{root}.0.gate_proj" in tensors
-    gate_up, down = expert_layers(root, numbers, tensors, is_gated=is_gated)
-    return down if leaf in (DOWN, "w2", _BESIDE_THE_ROUTER[DOWN]) else gate_up
+class UsualExperts:
+    """Finds layers of experts with no model built. Nearby names in one layer get the very same `Layer`."""
+
+    def __init__(self, tensors: TensorIndex) -> None:
+        self._tensors = tensors
+        self._count = functools.cache(lambda root: _count_experts(root, tensors))
+        self._layers = functools.lru_cache(_LAYERS_KEPT)(self._build)
+
+    def layer_of(self, name: str) -> Layer | None:
+        """Return the layer that a checkpoint name is part of, if it names experts."""
+        match = _EXPERT_NAME.fullmatch(name)
+        if match is None:
+            return None
+        root, leaf = match["root"] or f"{match['block']}.experts", match["leaf"] or match["stack"]
+        number = int(match["number"] or 0)
+        gate_up, down = self._layers(root, () if number < self._count(root) else (number,))
+        return down if leaf in (DOWN, "w2", _BESIDE_THE_ROUTER[DOWN]) else gate_up
+
+    def _build(self, root: str, not_on_disk: tuple[int, ...]) -> tuple[Layer, Layer]:
+        is_gated = f"{root}.0.up_proj" not in self._tensors or f"{root}.0.gate_proj" in self._tensors
+        return expert_layers(root, [*range(self._count(root)), *not_on_disk], self._tensors, is_gated=is_gated)
 
 
 def _count_experts(root: str, tensors: TensorIndex) -> int:
@@ -85,8 +99,10 @@ def _roots_on_disk(
 
 
 def _module_of(parent: str, leaf: str, tensors: TensorIndex) -> str | None:
-    names = (f"{parent}.{spelling}" for spelling in (leaf, _OTHER_SPELLINGS[leaf]))
-    return next((name for name in names if tensors.tensors_of(name)), None)
+    for spelling in (leaf, _OTHER_SPELLINGS[leaf]) if tensors else ():
+        if tensors.tensors_of(name := f"{parent}.{spelling}"):
+            return name
+    return None
 
 
 def _stack_of(root: str, leaf: str, tensors: TensorIndex) -> str | None:
@@ -104,7 +120,7 @@ def _layer(
     tensors: TensorIndex,
     sizes: ExpertSizes | None,
 ) -> Layer:
-    stack = _stack_of(roots[0], whole, tensors)
+    stack = _stack_of(roots[0], whole, tensors) if tensors else None
     rows = local_rows = cols = local_cols = None
     if sizes is not None:
         inner, outer = (sizes.intermediate, sizes.local_intermediate), (sizes.hidden, sizes.hidden)
