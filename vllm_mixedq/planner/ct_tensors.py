@@ -36,6 +36,6 @@ def _signed(codes: Tensor, element: Element) -> Tensor:
 
 
 def _in_words(codes: Tensor, element: Element) -> Tensor:
-    from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32  # type: ignore[import-untyped]
+    from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 
     return pack_to_int32(_signed(codes.contiguous(), element), element.bits)
