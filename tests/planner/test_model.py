@@ -1,4 +1,5 @@
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.models import random_token_ids, reference_distributions, write_model
 from vllm_mixedq.errors import CheckpointError
+from vllm_mixedq.planner import files
 from vllm_mixedq.planner.model import Model
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
@@ -68,3 +70,12 @@ def test_a_missing_tensor_is_named(tensor, tmp_path):
     save_file({name: value.clone() for name, value in load_file(path).items() if name != tensor}, path)
     with pytest.raises(CheckpointError, match=tensor):
         Model(tmp_path).load_all()
+
+
+def test_small_tensors_share_one_opening_of_their_file(sparse, monkeypatch):
+    opened = mock.Mock(wraps=files.safe_open)
+    monkeypatch.setattr(files, "safe_open", opened)
+    checkpoint = files.Files(sparse)
+    for name in checkpoint.tensors:
+        checkpoint.read(name)
+    assert opened.call_count == 1

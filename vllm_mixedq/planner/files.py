@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _SAMPLES_OF_A_TENSOR, _SAMPLE_BYTES = 2, 4096
+# Opening a file parses its whole header, and an open one keeps the pages that were read.
+_MOST_MAPPED_BYTES = 16 << 20
 _WANTED = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 _UNWANTED = ["*/*", "consolidated*"]
 
@@ -41,13 +43,15 @@ class Files:
             for leaf, info in leaves.items()
         }
         self._kept: dict[str, Tensor] | None = None
+        self._open: dict[str, Any] = {}
+        self._mapped_bytes = 0
         if not self.tensors:
             raise CheckpointError(
                 f"{quoted(self.source)} has no safetensors files. Download its weights, or save them in that format."
             )
 
     def read(self, name: str, index: Any = None) -> Tensor:
-        """Return a copy of a tensor or of `tensor[index]`. No file stays mapped, so memory is what is held."""
+        """Return a copy of a tensor or of `tensor[index]`. Little stays mapped, so memory is what is held."""
         if self._kept is None:
             return self._from_disk(name, index)
         if name not in self._kept:
@@ -55,8 +59,15 @@ class Files:
         return (self._kept[name] if index is None else self._kept[name][index]).clone()
 
     def _from_disk(self, name: str, index: Any) -> Tensor:
-        with safe_open(self.folder / self.tensors[name].file, "pt") as file:
-            return (file.get_tensor(name) if index is None else file.get_slice(name)[index]).clone()
+        file_name = self.tensors[name].file
+        if file_name not in self._open:
+            self._open[file_name] = safe_open(self.folder / file_name, "pt")
+        file = self._open[file_name]
+        tensor = (file.get_tensor(name) if index is None else file.get_slice(name)[index]).clone()
+        self._mapped_bytes += tensor.nbytes
+        if self._mapped_bytes > _MOST_MAPPED_BYTES:
+            self._open, self._mapped_bytes = {}, 0
+        return tensor
 
     @contextlib.contextmanager
     def kept_in_memory(self) -> Iterator[None]:
