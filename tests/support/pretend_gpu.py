@@ -100,13 +100,16 @@ def _stand_in_for_jit_libraries(sm):
     """DeepGEMM, FlashInfer and Humming need the driver, or compile code, before their ops have a shape."""
     import flashinfer.fused_moe
     import humming.device
+    from flashinfer.quantization import fp4_quantization
     from vllm.model_executor.layers.quantization.utils import fp8_utils
     from vllm.utils import deep_gemm
     from vllm.utils import humming as vllm_humming
 
     sizes = dict.fromkeys(("max_smem_size", "default_smem_size", "l1_cache_size", "max_registers_per_sm"), 99 << 10)
     facts = SimpleNamespace(sm_version=sm, sm_major=sm // 10, sm_minor=sm % 10, sm_count=100, is_ppu=False, **sizes)
-    facts.name = "pretend"
+    vars(facts).update(name="pretend", memory_bandwidth_gbps=2000.0, l2_cache_size=40 << 20, l2_cache_size_mb=40.0)
+    vars(facts).update(max_threads_per_block=1024, max_threads_per_sm=2048)
+    facts.tensorcore_tops = dict.fromkeys(("float16", "bfloat16", "int8", "int4", "float8e4m3", "float4e2m1"), 300.0)
     humming.device._get_device_info_extension = lambda: SimpleNamespace(_DeviceInfo=lambda index: facts)
     vllm_humming.humming_forward = lambda config, inputs, **_: inputs.new_empty(
         len(inputs), config.shape_n - config.pad_shape_n
@@ -121,6 +124,7 @@ def _stand_in_for_jit_libraries(sm):
     flashinfer.fused_moe.trtllm_fp8_block_scale_routed_moe = lambda *_, output=None, **__: output
     flashinfer.fused_moe.trtllm_fp4_block_scale_routed_moe = lambda *_, output=None, **__: output
     flashinfer.nvfp4_block_scale_interleave = lambda scales: scales.flatten().clone()
+    fp4_quantization.block_scale_interleave = flashinfer.nvfp4_block_scale_interleave
     deep_gemm._apply_pdl = lambda *_, **__: None
 
     def transform_scales(sf, mn, **_):

@@ -77,7 +77,7 @@ class HostPlatform(CpuPlatform):
             parallel.worker_cls = "vllm_mixedq.host.worker.HostWorker"
             if will_run:
                 logger.warning(
-                    "No accelerator was found, so vllm_mixedq runs this model on the CPU, in plain PyTorch. "
+                    "No accelerator was found, so vllm_mixedq runs this model on the CPU. "
                     "That suits trying a recipe, not serving traffic. MIXEDQ_HOST=off disables it."
                 )
 
