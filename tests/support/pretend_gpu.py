@@ -125,6 +125,10 @@ def _stand_in_for_jit_libraries(sm):
     flashinfer.fused_moe.trtllm_fp4_block_scale_routed_moe = lambda *_, output=None, **__: output
     flashinfer.nvfp4_block_scale_interleave = lambda scales: scales.flatten().clone()
     fp4_quantization.block_scale_interleave = flashinfer.nvfp4_block_scale_interleave
+    flashinfer.mxfp8_quantize = lambda x, **_: (
+        torch.empty_like(x, dtype=torch.float8_e4m3fn),
+        x.new_empty(x.numel() // 32, dtype=torch.uint8),
+    )
     deep_gemm._apply_pdl = lambda *_, **__: None
 
     def transform_scales(sf, mn, **_):
