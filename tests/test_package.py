@@ -88,7 +88,6 @@ def test_an_install_outside_the_checkout_serves(source, tmp_path, kind):
     python = install(tmp_path, build_wheel(source) if kind == "wheel" else f"git+file://{source}") / "python"
     shutil.rmtree(source)
     assert " cpu " in run(python, "-c", PROBE, cwd=tmp_path, env=user_environment()).stdout
-    command = [python, "-m", "vllm.entrypoints.cli.main", "serve", SMOLLM2, "--quantization", "mixedq"]
-    with running_server(command, tmp_path / "log", cwd=tmp_path) as client:
+    with running_server(SMOLLM2, [], tmp_path / "log", python, cwd=tmp_path) as client:
         reply = client.chat.completions.create(model=SMOLLM2, messages=QUESTION, temperature=0, max_tokens=12)
     assert "Paris" in reply.choices[0].message.content

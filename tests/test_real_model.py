@@ -29,8 +29,7 @@ if __name__ == "__main__":
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     log = tmp_path_factory.mktemp("server") / "log"
-    command = [Path(sys.executable).with_name("vllm"), "serve", SMOLLM2, "--quantization", "mixedq"]
-    with running_server([*command, "--hf-overrides.mixedq", EXAMPLES / "mixed.yaml"], log) as client:
+    with running_server(SMOLLM2, ["--hf-overrides.mixedq", EXAMPLES / "mixed.yaml"], log) as client:
         yield client, log
 
 
@@ -89,9 +88,8 @@ def test_many_schemes_and_a_split_qkv():
 
 @pytest.mark.slow
 def test_granite_is_served_with_experts_in_two_precisions(tmp_path):
-    command = [Path(sys.executable).with_name("vllm"), "serve", GRANITE, "--quantization", "mixedq"]
-    command += ["--hf-overrides.mixedq", EXAMPLES / "moe.yaml", "--max-model-len", 256]
-    with running_server(command, tmp_path / "log") as client:
+    arguments = ["--hf-overrides.mixedq", EXAMPLES / "moe.yaml", "--max-model-len", 256]
+    with running_server(GRANITE, arguments, tmp_path / "log") as client:
         reply = client.chat.completions.create(model=GRANITE, messages=QUESTION, temperature=0, max_tokens=12)
     assert "Paris" in reply.choices[0].message.content
     rows = [line.split()[-6:-2] for line in (tmp_path / "log").read_text().splitlines()]

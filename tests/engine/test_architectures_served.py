@@ -62,7 +62,7 @@ def test_embeddings_match(tmp_path, write, model_type, token):
 @pytest.mark.slow
 def test_the_server_embeds(tmp_path):
     folder = write_headless(tmp_path / "model", "bert")
-    command = ["vllm", "serve", folder, "--quantization", "mixedq", "--hf-overrides.mixedq", "fp8_channel"]
-    with running_server([*command, "--dtype", "float16"], tmp_path / "log") as client:
+    arguments = ["--hf-overrides.mixedq", "fp8_channel", "--dtype", "float16"]
+    with running_server(folder, arguments, tmp_path / "log") as client:
         answer = client.embeddings.create(model=folder, input=PROMPTS)
     assert_embeddings_match([item.embedding for item in answer.data], folder, 0)

@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import time
 import urllib.request
 from contextlib import contextmanager, suppress
@@ -19,10 +20,12 @@ def user_environment(**more):
 
 
 @contextmanager
-def running_server(command, log_path, **options):
-    """Run `vllm serve` on a free loopback port, and yield an OpenAI client for it."""
+def running_server(model, arguments, log_path, python=sys.executable, **options):
+    """Run `vllm serve` with the plugin on a free loopback port, and yield an OpenAI client for it."""
     import openai
 
+    # Nothing puts the environment's scripts on PATH.
+    command = [python, "-m", "vllm.entrypoints.cli.main", "serve", model, "--quantization", "mixedq", *arguments]
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
