@@ -4,7 +4,7 @@
 //   Vector       decoded weights, and sums
 //   kTileRows    rows of x whose sums fit in registers
 //   kRunCols     columns after which `widened` must empty the sums
-//   pack         turns a segment of a row of x into operands, with a `Note` if `kScalesInput`
+//   pack         turns a `Stretch` of a row of x into operands, with a `Note` for each segment if `kScalesInput`
 //   dot          adds to sums the products of weights and operands
 //   put_in_order sorts the rows of two vectors of sums, if the decoder shuffled them
 #pragma once
@@ -25,34 +25,52 @@ struct InputRow {
   int64_t offset;
   float int8_scale;
 
-  void read(const Segment& segment, Floats* values) const {
+  MIXEDQ_INLINE void read(const Segment& segment, Floats* values) const {
     const int64_t count = segment.end - segment.begin;
-    if (count == segment.width && problem.x_dtype == kBfloat16) {
-      const uint16_t* from = static_cast<const uint16_t*>(problem.x) + offset + segment.begin;
-      for (int64_t i = 0; i < count / kLanes; ++i) values[i] = Floats(Uints(load_words(from + i * kLanes)) << 16);
-      return;
-    }
+    if (count != segment.width || problem.x_dtype != kBfloat16) return read_any(segment, values);
+    const uint16_t* from = static_cast<const uint16_t*>(problem.x) + offset + segment.begin;
+    for (int64_t i = 0; i < count / kLanes; ++i) values[i] = Floats(Uints(load_words(from + i * kLanes)) << 16);
+  }
+
+  __attribute__((noinline)) void read_any(const Segment& segment, Floats* values) const {
+    const int64_t count = segment.end - segment.begin;
     if (count != segment.width) std::memset(values, 0, segment.width * sizeof(float));
     float* to = reinterpret_cast<float*>(values) + segment.begin - segment.first;
     widen(problem.x, offset + segment.begin, problem.x_dtype, count, to);
   }
 };
 
-inline int32_t largest_magnitude(const Floats* values, int64_t width) {
+// Up to `kLanes` segments of one row of x, so that each has a lane for its scale, and where they are packed to.
+template <class Operand>
+struct Stretch {
+  const Segment* segments;
+  int count, num_digits;
+  Operand* batch;
+  Note* notes;
+  int64_t row, num_rows;
+
+  Operand* operands(int i, int digit = 0) const {
+    return batch + segments[i].offset * num_rows + (row + digit) * segments[i].width;
+  }
+  Note& note(int i, int digit = 0) const { return notes[i * num_rows + row + digit]; }
+};
+
+MIXEDQ_INLINE Ints largest_by_lane(const Floats* values, int64_t width) {
   Ints largest{};
   for (int64_t i = 0; i < width / kLanes; ++i) largest = maximum(largest, magnitude_bits(values[i]));
-  return largest_lane(largest);
+  return largest;
 }
 
 // As numerics has it. A row that is not finite gets NaN, and so do its outputs.
 inline float int8_scale_of(const InputRow& row, const Plan& plan) {
-  int64_t largest = 0;
+  Ints by_lane{};
   for (int64_t i = 0; i < plan.num_segments; ++i) {
     Floats values[kSegmentCols / kLanes];
     row.read(plan.segments[i], values);
-    largest = larger(largest, largest_magnitude(values, plan.segments[i].width));
+    by_lane = maximum(by_lane, largest_by_lane(values, plan.segments[i].width));
   }
-  const float scale = largest < kInfinityBits ? bits_as<float>(int32_t(largest)) / 127 : __builtin_nanf("");
+  const int32_t largest = largest_lane(by_lane);
+  const float scale = largest < kInfinityBits ? bits_as<float>(largest) / 127 : __builtin_nanf("");
   return scale < 0x1p-126f ? 0x1p-126f : scale;
 }
 
@@ -77,8 +95,8 @@ struct FloatArithmetic : Defaults {
     return fma(weights, broadcast(*x), sum);
   }
 
-  static void pack(const InputRow& row, const Segment& segment, int, float* to, Note*) {
-    row.read(segment, reinterpret_cast<Floats*>(to));
+  static void pack(const InputRow& row, const Stretch<float> to) {
+    for (int i = 0; i < to.count; ++i) row.read(to.segments[i], reinterpret_cast<Floats*>(to.operands(i)));
   }
 };
 
@@ -101,23 +119,32 @@ struct WordArithmetic : Defaults {
     store(to, steps ^ swap ^ (swap << 16));
   }
 
-  static void pack(const InputRow& row, const Segment& segment, int num_digits, int16_t* to, Note* notes) {
-    Floats values[kSegmentCols / kLanes];
-    row.read(segment, values);
-    float scale = row.int8_scale;
-    if (!row.problem.rounds_to_int8) {
-      const int32_t exponent = larger(largest_magnitude(values, segment.width) >> 23, 2 * kDigitBits + 1);
-      scale = exponent == 255 ? __builtin_nanf("") : bits_as<float>((exponent - kDigitBits) << 23);
+  static void pack(const InputRow& row, const Stretch<int16_t> to) {
+    Floats values[kLanes][kSegmentCols / kLanes];
+    Ints by_lane[kLanes];
+    for (int i = to.count; i < kLanes; ++i) by_lane[i] = Ints{};
+    for (int i = 0; i < to.count; ++i) {
+      row.read(to.segments[i], values[i]);
+      by_lane[i] = largest_by_lane(values[i], to.segments[i].width);
     }
-    for (int digit = 0; digit < num_digits; ++digit, scale /= 1 << kDigitBits) {
-      Ints sum{};
-      for (int64_t i = 0; i < segment.width / kLanes; ++i, to += kLanes) {
-        const Ints operands = clamped(rounded(values[i] / scale), INT16_MAX);
-        store_in_step_order(to, operands);
-        sum += operands;
-        values[i] -= to_floats(operands) * scale;
+    const Ints exponents = maximum(largest_of_each(by_lane) >> 23, broadcast(2 * kDigitBits + 1));
+    Floats scales = exponents == 255 ? broadcast(__builtin_nanf("")) : Floats((exponents - kDigitBits) << 23);
+    if (row.problem.rounds_to_int8) scales = broadcast(row.int8_scale);
+    for (int digit = 0; digit < to.num_digits; ++digit, scales /= 1 << kDigitBits) {
+      for (int i = 0; i < to.count; ++i) {
+        const Floats scale = broadcast(scales[i]);
+        int16_t* operands = to.operands(i, digit);
+        Ints sum{};
+        for (Floats *value = values[i], *end = value + to.segments[i].width / kLanes; value < end; ++value) {
+          const Ints whole = clamped(rounded(*value / scale), INT16_MAX);
+          store_in_step_order(operands, whole);
+          operands += kLanes, sum += whole;
+          if (to.num_digits > 1) *value -= to_floats(whole) * scale;
+        }
+        by_lane[i] = sum;
       }
-      notes[digit] = {scale, sum_of_lanes(sum)};
+      const Ints sums = sum_of_each(by_lane);
+      for (int i = 0; i < to.count; ++i) to.note(i, digit) = {scales[i], sums[i]};
     }
   }
 };
@@ -138,16 +165,24 @@ struct ByteArithmetic : Defaults {
 
   static MIXEDQ_INLINE Ints widened(Ints total, Ints sum) { return dot_words(total, broadcast(0x10001), sum); }
 
-  static void pack(const InputRow& row, const Segment& segment, int, int8_t* to, Note* note) {
-    Floats values[kSegmentCols / kLanes];
-    row.read(segment, values);
-    Ints sum{};
-    for (int64_t i = 0; i < segment.width / kLanes; ++i) {
-      const Ints operands = clamped(rounded(values[i] / row.int8_scale), INT8_MAX);
-      store(to + i * kLanes, to_bytes(operands));
-      sum += operands;
+  static void pack(const InputRow& row, const Stretch<int8_t> to) {
+    const Floats scale = broadcast(row.int8_scale);
+    Ints by_lane[kLanes];
+    for (int i = to.count; i < kLanes; ++i) by_lane[i] = Ints{};
+    for (int i = 0; i < to.count; ++i) {
+      Floats values[kSegmentCols / kLanes];
+      row.read(to.segments[i], values);
+      int8_t* operands = to.operands(i);
+      Ints sum{};
+      for (const Floats *value = values, *end = value + to.segments[i].width / kLanes; value < end; ++value) {
+        const Ints whole = clamped(rounded(*value / scale), INT8_MAX);
+        store(operands, to_bytes(whole));
+        operands += kLanes, sum += whole;
+      }
+      by_lane[i] = sum;
     }
-    *note = {row.int8_scale, sum_of_lanes(sum)};
+    const Ints sums = sum_of_each(by_lane);
+    for (int i = 0; i < to.count; ++i) to.note(i) = {row.int8_scale, sums[i]};
   }
 };
 

@@ -29,7 +29,7 @@ Form detect_best_form() {
 #ifdef __x86_64__
 Multiply* const kMultiply[] = {multiply_portable, multiply_avx2,        multiply_avx2_zen,
                                multiply_avx512,   multiply_avx512_vnni, multiply_avx512_bf16};
-Quantize* const kQuantize[] = {quantize_portable, quantize_avx2};
+Quantize* const kQuantize[] = {quantize_portable, quantize_avx2, quantize_avx2, quantize_avx512};
 #else
 Multiply* const kMultiply[] = {multiply_portable};
 Quantize* const kQuantize[] = {quantize_portable};
@@ -49,7 +49,7 @@ MIXEDQ_EXPORT Status mixedq_multiply(const Runtime* runtime, const Weight* weigh
 
 MIXEDQ_EXPORT Status mixedq_quantize(const Runtime* runtime, const Weight* weight, const Source* source) {
   if (runtime->form < 0 || runtime->form > mixedq_best_form()) return kFormUnavailable;
-  return kQuantize[smaller(runtime->form, kAvx2)](*runtime, *weight, *source);
+  return kQuantize[smaller(runtime->form, kAvx512)](*runtime, *weight, *source);
 }
 
 }  // namespace mixedq

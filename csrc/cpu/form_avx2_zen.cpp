@@ -12,12 +12,15 @@ struct LiftedArithmetic : FloatArithmetic {
   static constexpr bool kScalesInput = true;
   static constexpr int kLift = 120;
 
-  static void pack(const InputRow& row, const Segment& segment, int, float* to, Note* note) {
-    Floats* values = reinterpret_cast<Floats*>(to);
-    row.read(segment, values);
-    const int32_t lift = smaller(kLift, 253 - (largest_magnitude(values, segment.width) >> 23));
-    for (int64_t i = 0; i < segment.width / kLanes; ++i) values[i] *= bits_as<float>((127 + lift) << 23);
-    note->scale = bits_as<float>((127 + kLift - lift) << 23);
+  static void pack(const InputRow& row, const Stretch<float> to) {
+    for (int i = 0; i < to.count; ++i) {
+      const int64_t width = to.segments[i].width;
+      Floats* values = reinterpret_cast<Floats*>(to.operands(i));
+      row.read(to.segments[i], values);
+      const int32_t lift = smaller(kLift, 253 - (largest_lane(largest_by_lane(values, width)) >> 23));
+      for (int64_t j = 0; j < width / kLanes; ++j) values[j] *= bits_as<float>((127 + lift) << 23);
+      to.note(i).scale = bits_as<float>((127 + kLift - lift) << 23);
+    }
   }
 
   // The decoder gives the even rows of sixteen, and then the odd ones.

@@ -15,7 +15,11 @@ struct Bf16Arithmetic : Defaults {
     return _mm512_dpbf16_ps(sum, (__m512bh)weights, (__m512bh)broadcast(load<int32_t>(x)));
   }
 
-  static void pack(const InputRow& row, const Segment& segment, int, uint16_t* to, Note*) {
+  static void pack(const InputRow& row, const Stretch<uint16_t> to) {
+    for (int i = 0; i < to.count; ++i) copy(row, to.segments[i], to.operands(i));
+  }
+
+  static MIXEDQ_INLINE void copy(const InputRow& row, const Segment& segment, uint16_t* to) {
     const int64_t count = segment.end - segment.begin;
     const uint16_t* from = static_cast<const uint16_t*>(row.problem.x) + row.offset + segment.begin;
     if (count != segment.width) std::memset(to, 0, segment.width * sizeof *to);

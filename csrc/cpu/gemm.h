@@ -60,10 +60,10 @@ struct Gemm {
     const int64_t row = (place - batch.first) * num_digits, num_rows = batch.count * num_digits;
     InputRow input{problem, plan.order[place].pair / problem.pairs_per_token * problem.x_stride, 0};
     if (problem.rounds_to_int8) input.int8_scale = int8_scale_of(input, plan);
-    for (int64_t i = 0; i < plan.num_segments; ++i) {
-      const Segment& segment = plan.segments[i];
-      Operand* to = x_of(batch) + segment.offset * num_rows + row * segment.width;
-      Arithmetic::pack(input, segment, num_digits, to, notes_of(batch) + i * num_rows + row);
+    for (int64_t first = 0; first < plan.num_segments; first += kLanes) {
+      const int count = smaller(kLanes, plan.num_segments - first);
+      Note* first_notes = notes_of(batch) + first * num_rows;
+      Arithmetic::pack(input, {&plan.segments[first], count, num_digits, x_of(batch), first_notes, row, num_rows});
     }
   }
 

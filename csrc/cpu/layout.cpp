@@ -48,15 +48,28 @@ struct RowOfUnit {
   }
 };
 
-// The usual 8-bit panel has no ragged edge, and is a plain transpose of pieces of a step or of half a step.
-template <class Piece>
-void transpose_panel(const uint8_t* __restrict rows, int64_t cols, uint8_t* __restrict panel) {
+// Of each lane's eight nibbles, the first four go to the low halves of its bytes and the rest to the high ones.
+template <class Lanes>
+MIXEDQ_INLINE Lanes interleave_nibbles(Lanes lanes) {
+  const Lanes bytes = (lanes ^ lanes >> 8) & 0x0000FF00;
+  lanes ^= bytes | bytes << 8;
+  const Lanes nibbles = (lanes ^ lanes >> 4) & 0x00F000F0;
+  return lanes ^ (nibbles | nibbles << 4);
+}
+
+// The usual panel of 4 or 8 bits has no ragged edge, and is a transpose of each row's pieces of a line.
+template <class Piece, int kBits>
+void transpose_panel(const uint8_t* __restrict rows, int64_t row_bytes, uint8_t* __restrict panel) {
   constexpr int kPieces = 16 / sizeof(Piece);
   typedef Piece Pieces __attribute__((vector_size(16)));
-  for (int64_t col = 0; col < cols; col += 16, panel += 16 * kPanelRows) {
+  for (int64_t byte = 0; byte < row_bytes; byte += 16, panel += 16 * kPanelRows) {
     for (int row = 0; row < kPanelRows; row += kPieces) {
       Pieces square[kPieces], next[kPieces];
-      for (int i = 0; i < kPieces; ++i) square[i] = load<Pieces>(rows + (row + i) * cols + col);
+#pragma GCC unroll 8
+      for (int i = 0; i < kPieces; ++i) {
+        square[i] = load<Pieces>(rows + (row + i) * row_bytes + byte);
+        if constexpr (kBits == 4) square[i] = interleave_nibbles(square[i]);
+      }
       // Interleaving the halves, once for each bit of an index, transposes the square.
 #pragma GCC unroll 3
       for (int size = 1; size < kPieces; size *= 2) {
@@ -69,6 +82,7 @@ void transpose_panel(const uint8_t* __restrict rows, int64_t cols, uint8_t* __re
         }
         std::memcpy(square, next, sizeof square);
       }
+#pragma GCC unroll 8
       for (int i = 0; i < kPieces; ++i) store(panel + (i * kPanelRows + row) * sizeof(Piece), square[i]);
     }
   }
@@ -82,9 +96,11 @@ void lay_out_panel(const Weight& weight, uint8_t* packed, int64_t panel) {
   const int64_t num_units = ceil_div(weight.cols, unit_cols(kBits)), row_bytes = packed_bytes(weight.cols, kBits);
   const bool is_integer = holds_integers(weight);
   const PanelUnits units(weight, 0, panel);
-  if (kBits == 8 && weight.cols % 16 == 0 && (panel + 1) * kPanelRows <= weight.rows) {
-    const auto transpose = is_integer ? transpose_panel<uint32_t> : transpose_panel<uint16_t>;
-    return transpose(packed + panel * kPanelRows * row_bytes, weight.cols, units.codes);
+  if constexpr (kBits == 4 || kBits == 8) {
+    if (weight.cols * kBits % 128 == 0 && (panel + 1) * kPanelRows <= weight.rows) {
+      const auto transpose = is_integer ? transpose_panel<uint32_t, kBits> : transpose_panel<uint16_t, 8>;
+      return transpose(packed + panel * kPanelRows * row_bytes, row_bytes, units.codes);
+    }
   }
   for (int64_t first = 0; first < num_units; first += kUnitsAtOnce) {
     for (int64_t row = 0; row < kPanelRows; ++row) {

@@ -74,7 +74,7 @@ using Multiply = Status(const Runtime& runtime, const Weight& weight, const Prob
 Multiply multiply_portable, multiply_avx2, multiply_avx2_zen, multiply_avx512, multiply_avx512_vnni,
     multiply_avx512_bf16;
 using Quantize = Status(const Runtime& runtime, const Weight& weight, const Source& source);
-Quantize quantize_portable, quantize_avx2;
+Quantize quantize_portable, quantize_avx2, quantize_avx512;
 
 // Whatever has code in a header has internal linkage: each form compiles its own copy, and the linker must never
 // hand one form another's instructions. For the same reason no form uses the standard library's containers.

@@ -58,22 +58,24 @@ class Quantizer {
   Status quantize_band(int64_t first_row) const {
     const int64_t padded_cols = round_up(weight_.cols, 8) + kLanes, padded_groups = round_up(num_groups_, kLanes);
     const Buffer<float> values(padded_cols), divisors(padded_groups);
-    const Buffer<int32_t> below(padded_groups), above(padded_groups), zeros(padded_groups);
+    const Buffer<Ints> below(padded_groups), above(padded_groups);
+    const Buffer<int32_t> zeros(padded_groups);
     const Buffer<uint8_t> codes(padded_cols);
     if (!values.items || !divisors.items || !below.items || !above.items || !zeros.items || !codes.items)
       return kOutOfMemory;
     std::memset(values.items, 0, padded_cols * sizeof(float));
+    for (int64_t group = num_groups_; group < padded_groups; ++group) below[group] = above[group] = Ints{};
     const int64_t last_row = smaller(weight_.rows, first_row + band_rows());
     for (int64_t top = first_row; top < last_row; top += weight_.block_rows) {
       const int64_t bottom = smaller(last_row, top + weight_.block_rows);
-      for (int64_t group = 0; group < padded_groups; ++group) below[group] = above[group] = 0;
       for (int64_t row = top; row < bottom; ++row) {
         read(row, values.items);
-        weight_.zeros ? widen_ranges<true>(values.items, below.items, above.items)
-                      : widen_ranges<false>(values.items, below.items, above.items);
+        weight_.zeros ? widen_ranges<true>(values.items, row == top, below.items, above.items)
+                      : widen_ranges<false>(values.items, row == top, below.items, above.items);
       }
       for (int64_t group = 0; group < num_groups_; group += kLanes) {
-        const Ints lows = load<Ints>(&below[group]), highs = load<Ints>(&above[group]);
+        const Ints lows = weight_.zeros ? largest_of_each(&below[group]) : Ints{};
+        const Ints highs = largest_of_each(&above[group]);
         if (largest_lane(maximum(lows, highs)) >= kInfinityBits) return kNotFinite;
         choose_scales(top / weight_.block_rows, group, Floats(lows), Floats(highs), &divisors[group], &zeros[group]);
       }
@@ -93,23 +95,23 @@ class Quantizer {
     widen(source_.values, row * source_.stride, source_.dtype, weight_.cols, values);
   }
 
-  // The bits of the largest magnitudes below zero and above it. With no zero points, all count as above.
+  // The bits of the largest magnitudes below zero and above it, by lane. With no zero points, all count as above.
   template <bool kBothSides>
-  void widen_ranges(const float* values, int32_t* below, int32_t* above) const {
+  void widen_ranges(const float* values, bool is_first_row, Ints* below, Ints* above) const {
     Ints lanes;
     for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
     const int64_t cols = weight_.cols, width = weight_.block_cols, num_groups = num_groups_;
     for (int64_t group = 0, col = 0; group < num_groups; ++group) {
       const int64_t end = smaller(cols, col + width);
-      Ints lows = broadcast(below[group]), highs = broadcast(above[group]);
+      Ints lows = is_first_row || !kBothSides ? Ints{} : below[group], highs = is_first_row ? Ints{} : above[group];
       const auto take = [&](Ints bits) MIXEDQ_LAMBDA {
         highs = maximum(highs, kBothSides ? bits : bits & INT32_MAX);
         if constexpr (kBothSides) lows = maximum(lows, bits ^ INT32_MIN);
       };
       for (; col + kLanes <= end; col += kLanes) take(load<Ints>(values + col));
       if (col < end) take(load<Ints>(values + col) & (lanes < int32_t(end - col)));
-      above[group] = largest_lane(highs);
-      if constexpr (kBothSides) below[group] = largest_lane(lows);
+      above[group] = highs;
+      if constexpr (kBothSides) below[group] = lows;
       col = end;
     }
   }
@@ -171,9 +173,15 @@ class Quantizer {
     std::memset(codes + cols, 0, round_up(cols, 8) - cols);
   }
 
-  void pack(int64_t row, const uint8_t* codes) const {
+  void pack(int64_t row, const uint8_t* __restrict codes) const {
     if (weight_.bits == 8) {
       std::memcpy(weight_.codes + row * weight_.cols, codes, weight_.cols);
+      return;
+    }
+    if (weight_.bits == 4) {
+      const int64_t count = packed_bytes(weight_.cols, 4);
+      uint8_t* __restrict to = weight_.codes + row * count;
+      for (int64_t i = 0; i < count; ++i) to[i] = codes[2 * i] | codes[2 * i + 1] << 4;
       return;
     }
     with_width(weight_.bits, [&](auto bits) {

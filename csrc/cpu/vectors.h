@@ -1,6 +1,8 @@
 // Vectors of MIXEDQ_VECTOR_BYTES bytes, in the compiler's own notation. An isa_*.h adds what it cannot express.
 #pragma once
 
+#include <utility>
+
 #include "convert.h"
 
 namespace mixedq {
@@ -37,10 +39,35 @@ MIXEDQ_INLINE int32_t largest_lane(Ints values) {
   return largest;
 }
 
-MIXEDQ_INLINE int32_t sum_of_lanes(Ints values) {
-  int32_t sum = 0;
-  for (int lane = 0; lane < kLanes; ++lane) sum += values[lane];
-  return sum;
+// Every other lane of two vectors, from lane `kFirst`.
+template <int kFirst, int... kLane>
+MIXEDQ_INLINE Ints every_other(Ints low, Ints high, std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(low, high, (2 * kLane + kFirst)...);
+#else
+  return __builtin_shuffle(low, high, Ints{(2 * kLane + kFirst)...});
+#endif
+}
+
+// Lane `i` of the result joins all the lanes of `vectors[i]`. That takes far fewer shuffles than joining each alone.
+template <int kCount = kLanes, class Join>
+MIXEDQ_INLINE Ints joined_lanes(const Ints* vectors, Join join) {
+  if constexpr (kCount == 1) {
+    return *vectors;
+  } else {
+    constexpr std::make_integer_sequence<int, kLanes> lanes;
+    const Ints low = joined_lanes<kCount / 2>(vectors, join);
+    const Ints high = joined_lanes<kCount / 2>(vectors + kCount / 2, join);
+    return join(every_other<0>(low, high, lanes), every_other<1>(low, high, lanes));
+  }
+}
+
+MIXEDQ_INLINE Ints largest_of_each(const Ints* vectors) {
+  return joined_lanes(vectors, [](Ints first, Ints second) { return maximum(first, second); });
+}
+
+MIXEDQ_INLINE Ints sum_of_each(const Ints* vectors) {
+  return joined_lanes(vectors, [](Ints first, Ints second) { return first + second; });
 }
 
 // Fetch what a stream will need: from memory into L2, which can wait for more lines at once than L1, and later on
