@@ -1,5 +1,9 @@
 """Latent attention, hybrid and pooling models give what Transformers does with the same rounded weights."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from transformers import AutoModel
@@ -59,6 +63,25 @@ def test_embeddings_match(tmp_path, write, model_type, token):
     assert_embeddings_match([output.outputs.embedding for output in outputs], folder, token)
 
 
+@pytest.mark.parametrize(
+    ("recipe", "ignored"),
+    [
+        (FP8_CHANNEL | {"ignore": ["attention.self"]}, ["attention.self"]),
+        ({"weight": "none", "dynamic": {r"+:.*\.attention\.self\.": "fp8_channel"}}, ["dense"]),
+    ],
+    ids=["left out", "singled out"],
+)
+def test_a_layer_with_a_wrong_prefix_runs_as_its_real_name_says(tmp_path, recipe, ignored):
+    """vLLM builds BERT's `attention.self` under the prefix `attention.output`."""
+    folder = write_headless(tmp_path, "bert")
+    with serve(folder, recipe, dtype="float16", runner="pooling", max_model_len=512, skip_tokenizer_init=False) as llm:
+        outputs = llm.embed([{"prompt_token_ids": prompt} for prompt in PROMPTS], use_tqdm=False)
+    embeddings = [output.outputs.embedding for output in outputs]
+    right, none, every = (AutoModel.from_pretrained(folder, dtype=torch.float32) for _ in range(3))
+    assert embedding_error(embeddings, round_to_fp8(right, ignored), 0) < 0.004
+    assert min(embedding_error(embeddings, wrong, 0) for wrong in (none, round_to_fp8(every))) > 0.01
+
+
 @pytest.mark.slow
 def test_the_server_embeds(tmp_path):
     folder = write_headless(tmp_path / "model", "bert")
@@ -66,3 +89,14 @@ def test_the_server_embeds(tmp_path):
     with running_server(folder, arguments, tmp_path / "log") as client:
         answer = client.embeddings.create(model=folder, input=PROMPTS)
     assert_embeddings_match([item.embedding for item in answer.data], folder, 0)
+
+
+@pytest.mark.slow
+def test_a_process_that_explained_a_hybrid_model_can_then_run_it(tmp_path):
+    script = (
+        "import sys, vllm_mixedq; from tests.support.mixedq import serve; from tests.support.engines import generate\n"
+        "vllm_mixedq.explain(sys.argv[1])\n"
+        "with serve(sys.argv[1]) as llm: print('TOKENS', len(generate(llm, [1, 2], max_tokens=3).outputs[0].token_ids))"
+    )
+    command = [sys.executable, "-c", script, write_architecture(tmp_path, "qwen3_next")]
+    assert "TOKENS 3" in subprocess.check_output(command, text=True, cwd=Path(__file__).parents[2])

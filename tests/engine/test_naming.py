@@ -68,6 +68,23 @@ def test_latent_attention_keeps_kv_b_proj_and_fuses_the_down_projections(tmp_pat
     assert layers["model.layers.3.mlp.shared_experts.down_proj"].weight == "fp8_block"
 
 
+def test_a_tower_whose_layers_are_not_named_after_it_is_left_alone(tmp_path):
+    layers = by_name(explain(config_only(tmp_path, "blip-2", "Blip2ForConditionalGeneration")))
+    assert layers["vision_model.encoder.layers.0.mlp.fc1"].weight == "none"
+    assert layers["language_model.model.decoder.layers.0.fc1"].weight == "fp8_block"
+
+
+@pytest.mark.parametrize(
+    ("model_type", "architecture", "mixer"),
+    [("granitemoehybrid", "GraniteMoeHybridForCausalLM", "mamba"), ("falcon_h1", "FalconH1ForCausalLM", "mamba.mamba")],
+)
+def test_a_rule_reaches_a_layer_whose_prefix_is_not_its_name(tmp_path, model_type, architecture, mixer):
+    folder = config_only(tmp_path, model_type, architecture, **SMALL_TEXT)
+    explanation = explain(folder, {"ignore": ["model.layers.1.mamba"]})
+    weights = [by_name(explanation)[f"model.layers.{number}.{mixer}.in_proj"].weight for number in range(3)]
+    assert weights == ["fp8_block", "none", "fp8_block"] and explanation.unused_rules == []
+
+
 def test_a_mapping_that_ends_in_a_dot_reaches_a_module():
     naming = Naming(TensorIndex())
     naming.add_mapper(

@@ -14,7 +14,7 @@ from tests.support.models import randomize, write_model
 from vllm_mixedq import explain
 from vllm_mixedq.engine.meta_model import _MetaArgs
 from vllm_mixedq.engine.single_rank import single_rank
-from vllm_mixedq.host.patches import patch_worker
+from vllm_mixedq.recipes.model_files import open_checkpoint
 from vllm_mixedq.recipes.roles import protection_of
 from vllm_mixedq.schemes.names import name_of
 
@@ -22,6 +22,7 @@ RECIPE = {"weight": "fp8_channel", "dynamic": {r"+:.*\.(down_proj|o_proj)$": "in
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
 LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 ROUTED_EXPERTS = EXPERTS | {"n_routed_experts": 4, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
+MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 16}
 DENSE = [
     *("llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "gemma3_text", "phi", "phi3", "granite", "olmo2"),
     *("cohere", "glm4", "smollm3", "starcoder2", "stablelm", "gpt2", "gpt_neox", "bloom", "exaone4", "nemotron"),
@@ -40,6 +41,10 @@ TEXT_MODELS = dict.fromkeys(DENSE, {}) | {  # noqa: RUF024 - never changed
     "glm4_moe": ROUTED_EXPERTS,
     "deepseek_v2": SHAPES["deepseek_v3"] | {"topk_method": "greedy", "scoring_func": "softmax"},
     "llama4_text": {"num_local_experts": 4, "num_experts_per_tok": 1, "intermediate_size_mlp": 256},
+    # These give some layers a prefix that is not their name, or none.
+    "granitemoehybrid": LOCAL_EXPERTS | MAMBA | {"layer_types": ["mamba", "attention"]},
+    "falcon_h1": MAMBA | {"mamba_d_ssm": 256},
+    "minicpm3": {"q_lora_rank": 96, "kv_lora_rank": 64, "num_key_value_heads": 4},
 }
 _TEXT = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
 _TEXT |= {"num_key_value_heads": 2, "head_dim": 32, "vocab_size": 320, "pad_token_id": None}
@@ -54,8 +59,9 @@ MULTIMODAL_MODELS = {
         _QWEN_TOWER | {"deepstack_visual_indexes": [0]},
     ),
     "gemma3": ({}, _TOWER),
+    "paligemma": ({}, _TOWER),
 }
-IN_THE_USUAL_SUITE = {"phi3", "glm4_moe", "llama4_text", "qwen3_vl_moe"}
+IN_THE_USUAL_SUITE = {"phi3", "glm4_moe", "llama4_text", "qwen3_vl_moe", "granitemoehybrid"}
 
 
 def write(folder, kind):
@@ -80,7 +86,6 @@ def as_published(tensors):
 
 def loaded_layers(folder):
     """What each linear layer and stack of experts holds once vLLM has loaded it: its schemes and its bytes."""
-    patch_worker()
     arguments = {"quantization": "mixedq", "hf_overrides": {"mixedq": RECIPE}, "skip_tokenizer_init": True}
     config = _MetaArgs(model=folder, enforce_eager=True, max_model_len=64, **arguments).create_engine_config()
     # The config was checked for the meta device, since the host cannot run every architecture that it can load.
@@ -118,7 +123,9 @@ def test_every_layer_resolves_and_explain_says_what_is_loaded(kind, tmp_path):
     folder = write(tmp_path, kind)
     held, said = loaded_layers(folder), {layer.name: layer for layer in explain(folder, RECIPE).layers}
     assert {name: [said[name].weight] for name in held} == {name: schemes for name, (schemes, _) in held.items()}
+    on_disk = open_checkpoint(folder, fetch_headers=False).tensors
     for name, (schemes, size) in held.items():
+        assert ".experts" in name or all(shard in on_disk for shard in said[name].shards), name
         assert (schemes == ["none"]) == (protection_of(name) is not None), name
         # The CPU kernel pads a weight to whole panels of 32 rows.
         assert schemes == ["none"] or size == pytest.approx(said[name].bytes, rel=0.3, abs=32 * 128), name

@@ -3,9 +3,8 @@
 import pytest
 import torch
 from PIL import Image
-from transformers import AutoTokenizer, Qwen2VLConfig, Qwen2VLForConditionalGeneration, Qwen2VLImageProcessor
 
-from tests.support.architectures import write_architecture
+from tests.support.architectures import write_architecture, write_vision_model
 from tests.support.batches import generate_batch, worst_error
 from tests.support.engines import generate, prompt_logprobs, start_engine
 from tests.support.models import (
@@ -111,23 +110,13 @@ def test_a_request_can_fill_the_context(qwen3):
 
 
 def test_a_vision_model_serves_text_and_refuses_images(tmp_path):
-    text = load_reference(write_model(tmp_path, "qwen2"))
-    settings = {key: value for key, value in text.config.to_dict().items() if key != "model_type"}
-    rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [4, 6, 6]}
-    vision = {"depth": 1, "embed_dim": 32, "num_heads": 2, "hidden_size": 128}
-    config = Qwen2VLConfig(text_config=settings | {"rope_parameters": rope}, vision_config=vision)
-    model = Qwen2VLForConditionalGeneration(config)
-    model.model.language_model.load_state_dict(text.model.state_dict())
-    model.lm_head.load_state_dict(text.lm_head.state_dict())
-    model.save_pretrained(tmp_path)
-    Qwen2VLImageProcessor().save_pretrained(tmp_path)
-    tokenizer = AutoTokenizer.from_pretrained(tmp_path)
-    tokenizer.add_tokens(["<|image_pad|>", "<|video_pad|>"], special_tokens=True)
-    tokenizer.save_pretrained(tmp_path)
-
-    with start_engine(tmp_path, dtype="float32", limit_mm_per_prompt={"image": 1, "video": 0}) as llm:
+    text = load_reference(write_model(tmp_path / "text", "qwen2"))
+    folder = write_vision_model(tmp_path / "vision")
+    with start_engine(folder, dtype="float32", limit_mm_per_prompt={"image": 1, "video": 0}) as llm:
         with pytest.raises(ValueError, match="does not implement image"):
-            llm.generate({"prompt": "<|image_pad|>", "multi_modal_data": {"image": Image.new("RGB", (56, 56))}})
+            llm.generate(
+                {"prompt": "<|vision_start|><|image_pad|>", "multi_modal_data": {"image": Image.new("RGB", (56, 56))}}
+            )
         outputs = generate_batch(llm, [5, 40], prompt_logprobs=0)
     # On text alone every rotary axis has the same position, so the text model is the reference.
     assert worst_error(outputs, text) < EXACT

@@ -4,7 +4,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModel
 
-from tests.support.models import VOCAB_SIZE, randomize, write_model, write_tokenizer
+from tests.support.models import VOCAB_SIZE, load_reference, randomize, write_model, write_tokenizer
 
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
 _DELTA_NET = {
@@ -48,6 +48,28 @@ def write_headless(folder, model_type):
     randomize(model)
     model.bfloat16().save_pretrained(folder)
     write_tokenizer(folder)
+    return str(folder)
+
+
+def write_vision_model(folder):
+    """Qwen2-VL, whose language model is the one that `write_model` gives for "qwen2"."""
+    from transformers import Qwen2VLConfig, Qwen2VLForConditionalGeneration, Qwen2VLImageProcessor
+
+    text = load_reference(write_model(folder, "qwen2"))
+    settings = {key: value for key, value in text.config.to_dict().items() if key != "model_type"}
+    rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [4, 6, 6]}
+    vision = {"depth": 1, "embed_dim": 32, "num_heads": 2, "hidden_size": 128}
+    # They take the place of the tokenizer's last three tokens.
+    marks = {"vision_start": "<|vision_start|>", "image": "<|image_pad|>", "video": "<|video_pad|>"}
+    ids = {f"{kind}_token_id": VOCAB_SIZE - len(marks) + number for number, kind in enumerate(marks)}
+    config = Qwen2VLConfig(text_config=settings | {"rope_parameters": rope}, vision_config=vision, **ids)
+    model = Qwen2VLForConditionalGeneration(config)
+    randomize(model.model.visual)
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    model.lm_head.load_state_dict(text.lm_head.state_dict())
+    model.bfloat16().save_pretrained(folder)
+    Qwen2VLImageProcessor().save_pretrained(folder)
+    write_tokenizer(folder, marks.values())
     return str(folder)
 
 

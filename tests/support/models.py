@@ -66,15 +66,16 @@ def randomize(model, seed=0):
             parameter.copy_(noise * parameter.shape[-1] ** -0.5)
 
 
-def write_tokenizer(folder):
+def write_tokenizer(folder, last_tokens=()):
     vocabulary = {piece: index for index, piece in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     vocabulary["<eos>"] = EOS_TOKEN_ID
-    vocabulary |= {f"<{index}>": index for index in range(len(vocabulary), VOCAB_SIZE)}
+    vocabulary |= {f"<{index}>": index for index in range(len(vocabulary), VOCAB_SIZE - len(last_tokens))}
     tokenizer = Tokenizer(models.BPE(vocabulary, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     template = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
     wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>", chat_template=template)
+    wrapped.add_tokens(list(last_tokens), special_tokens=True)
     wrapped.save_pretrained(folder)
 
 

@@ -46,6 +46,7 @@ class ModelBuild:
         self.device = device
         self.is_dummy = is_dummy
         self.naming = Naming(self.tensors)
+        self.fusions: dict[str, list[str]] = {}
         self.plans: dict[str, LayerPlan] = {}
         self.tied: set[str] = set()
         """The layers that hold no weight of their own."""
@@ -57,13 +58,11 @@ class ModelBuild:
         self.methods: list[QuantizedMethod] = []
         self.updates = Updates(self.methods)
         self.kernels = KernelChooser(self.machine)
-        self._has_raced = self._has_finished = False
+        self._has_finished = False
 
-    def plan(
-        self, module: Any, name: str, fusions: dict[str, list[str]], stored_in: str | None = None
-    ) -> tuple[LayerPlan, Geometry]:
+    def plan(self, module: Any, name: str, stored_in: str | None = None) -> tuple[LayerPlan, Geometry]:
         geometry = geometry_of(module, self.tp_size)
-        shard_names, is_fused_on_disk = self.naming.shard_names(name, len(geometry.rows), fusions)
+        shard_names, is_fused_on_disk = self.naming.shard_names(name, len(geometry.rows), self.fusions)
         shards = tuple(
             Shard(self.naming.names_of(shard_name), rows.total, len(rows), stored_in=stored_in)
             for shard_name, rows in zip(shard_names, geometry.rows, strict=True)
@@ -105,15 +104,11 @@ class ModelBuild:
         return found + self.notes + self.resolver.widening_warnings()
 
     def before_loading(self) -> None:
+        """Race now, while the memory that the weights will take is free."""
+        expected = (one for method in self.methods for one in method.expected_cases())
+        self.kernels.choose_together([(one.case, one.pinned_kernel) for one in expected])
         for method in self.methods:
             method.mark_weight(is_loading=True)
-
-    def before_first_tensor(self) -> None:
-        """Race now, while the memory that the weights will take is free."""
-        if not self._has_raced:
-            self._has_raced = True
-            expected = (one for method in self.methods for one in method.expected_cases())
-            self.kernels.choose_together([(one.case, one.pinned_kernel) for one in expected])
 
     def after_last_tensor(self) -> None:
         """Called as each layer finishes loading. The first call settles every layer's kernels, and logs them."""
@@ -155,8 +150,6 @@ def start_build(
     machine = machine_for(local_target(), recipe.target, in_engine=True)
     build = ModelBuild(Resolver(recipe, checkpoint, machine), local_torch_device(), is_dummy=is_dummy)
     build.compile_key = compile_key
-    if running is not None:
-        model_loader.before_loading(running[0], build.before_loading)
     build.has_draft, build.is_draft = model_loader.speculation() is not None, model_loader.is_draft(running)
     if build.is_draft:
         build.naming.search_under_other_roots()

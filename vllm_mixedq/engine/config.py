@@ -123,4 +123,13 @@ class MixedqConfig(QuantizationConfig):
                 self.recipe, self.compile_key = MixedqConfig._target
             self.build = start_build(self.recipe, self.checkpoint, self.compile_key, running)
             self._loader = weakref.ref(running[0]) if running else None
+            if running:
+                model_loader.before_loading(running[0], self._model_is_built)
         return self.build
+
+    def _model_is_built(self, model: torch.nn.Module) -> None:
+        from vllm_mixedq.engine.misnamed import plan_by_place
+
+        assert self.build is not None
+        plan_by_place(self.build, model)
+        self.build.before_loading()

@@ -89,8 +89,8 @@ def _tie(build: ModelBuild, head: Any, embedding: Any) -> None:
     if method is not None and not (is_loaded and isinstance(method, UnquantizedEmbeddingMethod)):
         # Some models give their embedding neither the quantization config nor a name.
         its_name = embedding.prefix.lstrip(".") or name.removesuffix("lm_head") + "model.embed_tokens"
-        source, _ = build.plan(embedding, its_name, {})
-        plan, _ = build.plan(head, name, {}, stored_in=source.layer.shards[0].name)
+        source, _ = build.plan(embedding, its_name)
+        plan, _ = build.plan(head, name, stored_in=source.layer.shards[0].name)
         if not (source.is_untouched_16_bit and plan.is_untouched_16_bit):
             _tie_quantized(build, head, plan, embedding, source)
             return

@@ -44,6 +44,18 @@ def is_left_out(layer: nn.Module) -> bool:
     return isinstance(layer, StageMissingLayer)
 
 
+def is_our_loader(loader: Callable[..., Any]) -> bool:
+    """Mamba replaces a loader when the TP size does not divide its groups, and some models tie weights by hand."""
+    return getattr(loader, "__globals__", {}).get("__package__") == __package__
+
+
+def own_way_of_loading(name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"the model loads {name} in a way of its own, which mixedq cannot quantize. Use another TP size, "
+        f"or with a 16-bit checkpoint, add `ignore: [{name.rpartition('.')[2]}]` to the recipe."
+    )
+
+
 def slot_dtypes(plan: LayerPlan, tensors: TensorIndex, default: torch.dtype) -> dict[str, torch.dtype]:
     """Return the tensors that a layer can be sent. vLLM warns of each whose dtype is not its parameter's."""
     dtypes = {}
@@ -118,7 +130,6 @@ class QuantizedMethod(ABC):
 
     def _take(self, tensor_key: Hashable, receive: Callable[[], None]) -> None:
         if not self.is_installed:
-            self._build.before_first_tensor()
             receive()
             return
         with self._updates.receiving((id(self), tensor_key)):
@@ -132,7 +143,8 @@ class QuantizedMethod(ABC):
             return
         self._build.after_last_tensor()
         if not self.assemble():
-            self._refuse_another_loader(layer)
+            if not all(is_our_loader(getattr(layer, name).weight_loader) for name in self._slots):
+                raise own_way_of_loading(self.plans[0].layer.name)
             self.refuse_missing_tensor()
         self._needs = self.needs()
         for name, slot in self._slots.items():
@@ -156,15 +168,6 @@ class QuantizedMethod(ABC):
         """
         if isinstance(weight := getattr(self.layer, "weight", None), Slot):
             weight.data = torch.empty_like(weight, dtype=self._weight_dtype if is_loading else torch.uint8)
-
-    def _refuse_another_loader(self, layer: nn.Module) -> None:
-        """Mamba replaces a loader when the TP size does not divide its groups, and some models tie weights by hand."""
-        if any(not getattr(layer, name).weight_loader.__module__.startswith(__package__) for name in self._slots):
-            name = self.plans[0].layer.name
-            raise UnsupportedError(
-                f"the model loads {name} in a way of its own, which mixedq cannot quantize. Use another TP size, "
-                f"or with a 16-bit checkpoint, add `ignore: [{name.rpartition('.')[2]}]` to the recipe."
-            )
 
     @torch.no_grad()
     def _overwrite(self) -> None:

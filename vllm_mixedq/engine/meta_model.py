@@ -22,6 +22,7 @@ from vllm_mixedq.engine.build import ModelBuild
 from vllm_mixedq.engine.config import NAME
 from vllm_mixedq.engine.geometry import geometry_of
 from vllm_mixedq.engine.kernel_choice import local_target, local_torch_device
+from vllm_mixedq.engine.misnamed import plan_by_place
 from vllm_mixedq.engine.report import CardReport, Explanation, LayerReport
 from vllm_mixedq.engine.single_rank import single_rank
 from vllm_mixedq.errors import MixedqError, UnsupportedError, printable, quoted
@@ -68,7 +69,7 @@ def explain_model(model: str, resolver: Resolver, tp: int, trust_remote_code: bo
         other_bytes=other_bytes,
         layers=layers,
         unused_rules=[entry.rule.text for entry in unused],
-        warnings=[*map(str, unused), *resolver.widening_warnings()],
+        warnings=[*map(str, unused), *build.notes, *resolver.widening_warnings()],
         cards=cards,
     )
 
@@ -94,7 +95,9 @@ def _build_on_meta(model: str, build: ModelBuild, trust_remote_code: bool) -> to
         torch.device("meta"),
         _ReadableConstants(),
     ):
-        return initialize_model(config)
+        module = initialize_model(config)
+        plan_by_place(build, module)
+        return module
 
 
 class _ReadableConstants(TorchFunctionMode):

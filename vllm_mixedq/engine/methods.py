@@ -16,6 +16,8 @@ from vllm_mixedq.engine.linear import MixedqLinearMethod
 from vllm_mixedq.engine.moe import MixedqMoEMethod
 from vllm_mixedq.engine.unquantized import Mixedq16BitLinearMethod, Mixedq16BitMoEMethod
 
+UNNAMED = "unnamed."
+
 
 def method_for(config: Any, build: ModelBuild, layer: Any, name: str) -> Any:
     """None leaves the layer to vLLM."""
@@ -27,13 +29,18 @@ def method_for(config: Any, build: ModelBuild, layer: Any, name: str) -> Any:
     name = name or _name_for(build, layer)
     if isinstance(layer, RoutedExperts):
         return _experts_method(build, layer, name)
-    is_linear = isinstance(layer, LinearBase)
-    if not is_linear and build.is_draft and not build.resolver.checkpoint.is_quantized:
+    build.fusions = config.packed_modules_mapping
+    if isinstance(layer, LinearBase):
+        return linear_method(build, layer, name)
+    if build.is_draft and not build.resolver.checkpoint.is_quantized:
         return None  # vLLM will put the target's in its place
-    plan, geometry = build.plan(layer, name, config.packed_modules_mapping)
-    if plan.is_untouched_16_bit:
-        return (Mixedq16BitLinearMethod if is_linear else Mixedq16BitEmbeddingMethod)(build, plan, geometry)
-    return (MixedqLinearMethod if is_linear else MixedqEmbeddingMethod)(build, plan, geometry)
+    plan, geometry = build.plan(layer, name)
+    return (Mixedq16BitEmbeddingMethod if plan.is_untouched_16_bit else MixedqEmbeddingMethod)(build, plan, geometry)
+
+
+def linear_method(build: ModelBuild, layer: Any, name: str) -> Any:
+    plan, geometry = build.plan(layer, name)
+    return (Mixedq16BitLinearMethod if plan.is_untouched_16_bit else MixedqLinearMethod)(build, plan, geometry)
 
 
 def _experts_method(build: ModelBuild, layer: Any, name: str) -> Any:
@@ -48,6 +55,4 @@ def _experts_method(build: ModelBuild, layer: Any, name: str) -> Any:
 def _name_for(build: ModelBuild, layer: Any) -> str:
     if isinstance(layer, VocabParallelEmbedding):
         return "lm_head" if isinstance(layer, ParallelLMHead) else "model.embed_tokens"
-    name = f"unnamed.{sum(known.startswith('unnamed.') for known in build.plans)}"
-    build.notes.append(f"the model gives a {type(layer).__name__} no name, so only a rule for '{name}' can reach it.")
-    return name
+    return f"{UNNAMED}{sum(known.startswith(UNNAMED) for known in build.plans)}"

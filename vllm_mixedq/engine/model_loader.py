@@ -52,13 +52,14 @@ def _with_other_names(model: nn.Module, names: set[str]) -> set[str]:
     return names | {name for name, parameter in parameters.items() if id(parameter) in loaded}
 
 
-def before_loading(loader: Any, action: Callable[[], None]) -> None:
-    """Have this one loader call `action` once its model is built."""
+def before_loading(loader: Any, action: Callable[[nn.Module], None]) -> None:
+    """Have this one loader call `action` with its model, before it first loads it."""
     load_weights = loader.load_weights
 
-    def act_then_load(*arguments: Any, **options: Any) -> None:
-        action()
-        load_weights(*arguments, **options)
+    def act_then_load(model: nn.Module, *arguments: Any, **options: Any) -> None:
+        loader.load_weights = load_weights
+        action(model)
+        load_weights(model, *arguments, **options)
 
     loader.load_weights = act_then_load
 

@@ -30,15 +30,16 @@ class Checked:
         self._build = build
         self._geometry = geometry
 
-    def create_weights(self: Any, *arguments: Any, weight_loader: Callable[..., Any], **keywords: Any) -> None:
+    def create_weights(
+        self: Any, layer: Any, *arguments: Any, weight_loader: Callable[..., Any], **keywords: Any
+    ) -> None:
         @functools.wraps(weight_loader)
         def checking_loader(param: Tensor, loaded_weight: Tensor, *rest: Any, **more: Any) -> Any:
-            self._build.before_first_tensor()
             self._build.updates.note_16_bit_tensor()
-            require_16_bit(self.plan.layer.name, loaded_weight)
+            require_16_bit(layer.quant_method.plan.layer.name, loaded_weight)
             return weight_loader(param, loaded_weight, *rest, **more)
 
-        super().create_weights(*arguments, weight_loader=checking_loader, **keywords)  # type: ignore[misc]
+        super().create_weights(layer, *arguments, weight_loader=checking_loader, **keywords)  # type: ignore[misc]
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if is_left_out(layer):

@@ -72,6 +72,9 @@ class HostPlatform(CpuPlatform):
         if will_run:
             check_engine_is_wanted(vllm_config.model_config.quantization)
             refusals.check_config(vllm_config)
+        elif vllm_config.model_config is not None:
+            # Building a layer can register its op for good, and an engine started later would run that.
+            patches.patch_worker()
         # Copies of the config come through here again, in every process, with their worker already set.
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "vllm_mixedq.host.worker.HostWorker"
