@@ -1,4 +1,4 @@
-"""An image goes through a vision model in the engine, and gives what Transformers does with the same rounded weights."""
+"""An image gives in the engine what it gives in Transformers, with the same rounded weights."""
 
 import pytest
 import torch

@@ -20,7 +20,7 @@ def _each_form(request, monkeypatch):
     if request.param not in Library().forms:
         pytest.skip("this CPU lacks the form")
     forced = Library(request.param)
-    monkeypatch.setattr(native_layers, "library", lambda: forced)
+    monkeypatch.setattr(native_layers, "built_library", lambda: forced)
     torch.manual_seed(0)
 
 

@@ -5,13 +5,12 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import Any
 
+from vllm_mixedq.cli.arguments import add_text_arguments, given
 from vllm_mixedq.cli.quiet import quiet_libraries
 from vllm_mixedq.errors import MixedqError, printable
 
 _TARGET = "cpu, or sm75 to sm121; by default the recipe's, or this machine"
-_DATA = "text, JSON Lines, chat messages or Parquet; by default the model writes its own"
 
 
 def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +28,7 @@ def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
     add("--target", metavar="sm80", help=_TARGET)
     add("--portable", action="store_true", help="choose only what stock vLLM loads after `mixedq quantize`")
     add("--strategy", metavar="kl", help="or, with no data: snr, iqe, their _relative forms, k_quant_down or _mixed")
-    _add_text_arguments(parser, "calibrate", 8, 256)
+    add_text_arguments(parser, "calibrate", 8, 256)
     add("--memory", metavar="auto", help="or full, multi_gpu, low_memory or offload, which give the same scores")
     add("--scores", metavar="FILE", help="where the scores are kept; by default in the cache")
     add("--plot", metavar="FILE", help="draw the plan as .png, .svg or .pdf")
@@ -43,15 +42,9 @@ def add_eval_arguments(parser: argparse.ArgumentParser) -> None:
     add("--recipe", metavar="R", help="a file, a weight name, or an inline mapping")
     add("--base", metavar="MODEL", help="what to compare with; by default MODEL as it is stored")
     add("--target", metavar="sm80", help=_TARGET)
-    _add_text_arguments(parser, "evaluate", 16, 512)
+    add_text_arguments(parser, "evaluate", 16, 512)
     add("--json", action="store_true", help="print JSON")
     add("--trust-remote-code", action="store_true", help="let the model's own Python code run")
-
-
-def _add_text_arguments(parser: argparse.ArgumentParser, verb: str, windows: int, length: int) -> None:
-    parser.add_argument("--data", metavar="FILE", help=_DATA)
-    parser.add_argument("--windows", metavar="N", type=int, help=f"windows of text to {verb} on (default {windows})")
-    parser.add_argument("--length", metavar="N", type=int, help=f"tokens in a window (default {length})")
 
 
 def plan(options: argparse.Namespace) -> int:
@@ -66,7 +59,7 @@ def plan(options: argparse.Namespace) -> int:
 
         require_drawable(Path(picture).expanduser(), options.force)
     with quiet_libraries():
-        result = planning.plan(**_given(options, "output", "plot"), say=_say)
+        result = planning.plan(**given(options, "output", "plot"), say=_say)
     result.save(path, force=options.force)
     if picture is not None:
         result.plot(picture, force=options.force)
@@ -81,7 +74,7 @@ def evaluate(options: argparse.Namespace) -> int:
     with quiet_libraries():
         from vllm_mixedq.planner import evaluation
 
-        result = evaluation.evaluate(**_given(options, "json"))
+        result = evaluation.evaluate(**given(options, "json"))
     for warning in result.warnings:
         _say(f"warning: {warning}")
     if options.json:
@@ -98,13 +91,6 @@ def evaluate(options: argparse.Namespace) -> int:
     ]
     print(*format_table(rows, num_right_aligned=0), sep="\n")
     return 0
-
-
-def _given(options: argparse.Namespace, *left_out: str) -> dict[str, Any]:
-    """The flags are named as the API's arguments are, and it has the defaults."""
-    return {
-        name: value for name, value in vars(options).items() if value is not None and name not in ("run", *left_out)
-    }
 
 
 def _require_distinct(options: argparse.Namespace) -> None:

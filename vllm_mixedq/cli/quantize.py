@@ -7,6 +7,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
+from vllm_mixedq.cli.arguments import add_text_arguments, given
 from vllm_mixedq.cli.quiet import quiet_libraries
 from vllm_mixedq.errors import printable
 
@@ -17,9 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--recipe", metavar="R", required=True, help="a file, a weight name, or an inline mapping")
     add("-o", "--output", metavar="FOLDER", required=True, help="where the checkpoint goes")
     add("--rounding", choices=("rtn", "clip", "gptq"), help="gptq is best, and needs text; by default the recipe's")
-    add("--data", metavar="FILE", help="text, JSON Lines or Parquet to calibrate on; by default the model writes it")
-    add("--windows", metavar="N", type=int, default=64, help="windows of text to calibrate on (%(default)s)")
-    add("--length", metavar="N", type=int, default=256, help="tokens in a window (%(default)s)")
+    add_text_arguments(parser, "calibrate", 64, 256)
     add("--target", metavar="sm80", help="store this target's fallbacks; by default each GPU falls back at load")
     add("--kv-scales", action="store_true", help="calibrate scales for an FP8 KV cache")
     add("--fold", action="store_true", help="gptq: fold scales into norms; the base model's adapters no longer fit")
@@ -32,20 +31,7 @@ def quantize(options: argparse.Namespace) -> int:
     with quiet_libraries():
         from vllm_mixedq.planner import export
 
-        result = export.quantize(
-            options.model,
-            options.recipe,
-            options.output,
-            rounding=options.rounding,
-            data=options.data,
-            windows=options.windows,
-            length=options.length,
-            target=options.target,
-            kv_scales=options.kv_scales,
-            fold=options.fold,
-            force=options.force,
-            trust_remote_code=options.trust_remote_code,
-        )
+        result = export.quantize(**given(options))
     for warning in result.warnings:
         print(f"warning: {warning}", file=sys.stderr)
     folder = printable(str(result.folder))

@@ -17,6 +17,7 @@ from vllm_mixedq.schemes.targets import parse_target
 
 MAX_NAME_LENGTH = 1000
 _MAX_SUGGESTIONS = 5
+_PLANS_KEPT = 64
 
 
 def explain(
@@ -61,6 +62,8 @@ def _explain_named(resolver: Resolver, names: Sequence[str], tp: int) -> Explana
         layer = experts.layer_of(name) or usual_layer(name, tensors)
         # Neighbouring names often share a layer, and one of experts has hundreds of shards.
         if layer.name not in resolved or resolved[layer.name][0].layer is not layer:
+            if len(resolved) == _PLANS_KEPT:
+                resolved.clear()
             plan = resolver.resolve(layer)
             resolved[layer.name] = plan, plan.parts()
         plan, parts = resolved[layer.name]

@@ -4,15 +4,13 @@ A function returns None or False for operands that its kernel does not take, and
 """
 
 import struct
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from vllm_mixedq.errors import UnsupportedError
 from vllm_mixedq.host.attention_plan import AttentionPlan
-from vllm_mixedq.kernels.cpu_library import DTYPES, Library, failure
+from vllm_mixedq.kernels.cpu_library import DTYPES, built_library, failure
 
 # These mirror `layers.h`.
 _NORM, _ROTATION, _DECODING = struct.Struct("5P5qd"), struct.Struct("6P10q"), struct.Struct("7P11qd")
@@ -99,21 +97,16 @@ def decode(
 def _is_plain(x: Tensor) -> bool:
     """Whether nothing is tracing `x`, and there is a library to give it to."""
     return (
-        not torch.compiler.is_compiling() and type(x) is Tensor and x.is_cpu and x.dtype in DTYPES and bool(library())
+        not torch.compiler.is_compiling()
+        and type(x) is Tensor
+        and x.is_cpu
+        and x.dtype in DTYPES
+        and bool(built_library())
     )
 
 
-@cache
-def library() -> Library | None:
-    try:
-        return Library()
-    except UnsupportedError:
-        # The engine's log says why the CPU kernels are missing.
-        return None
-
-
 def _call(name: str, operands: bytes) -> None:
-    native = library()
+    native = built_library()
     assert native is not None
     # ctypes passes bytes as pointers, and expects an int back.
     if status := getattr(native.opened, name)(native.runtime(), operands):

@@ -1,6 +1,7 @@
 """The C interface of `csrc/cpu`. The layouts here mirror its `problem.h`."""
 
 import ctypes
+import functools
 import struct
 from pathlib import Path
 
@@ -57,6 +58,12 @@ class Library:
         tensor = torch.empty(shape, dtype=torch.uint8, device="cpu")
         self._prefer_huge_pages(tensor.data_ptr(), tensor.numel())
         return tensor
+
+
+@functools.cache
+def built_library() -> Library | None:
+    """None if it was not built. The engine's log says why."""
+    return None if isinstance(open_library("cpu"), str) else Library()
 
 
 def address(tensor: Tensor | None) -> int:

@@ -1,13 +1,11 @@
 """`numerics.quantizer.quantize`, with the CPU library doing the common case. The result is the same, bit for bit."""
 
-import functools
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from vllm_mixedq.kernels.cpu_library import DTYPES, NOT_FINITE, SOURCE, Library, describe, failure
-from vllm_mixedq.kernels.machine import open_library
+from vllm_mixedq.kernels.cpu_library import DTYPES, NOT_FINITE, SOURCE, Library, built_library, describe, failure
 from vllm_mixedq.numerics import quantizer
 from vllm_mixedq.numerics.packing import packed_length
 from vllm_mixedq.numerics.weights import QuantizedWeight, pack_zeros
@@ -15,11 +13,6 @@ from vllm_mixedq.schemes.elements import Scale
 from vllm_mixedq.schemes.schema import Rounding, WeightScheme, ceil_div
 
 _SCALE_DTYPES = {Scale.FP32: torch.float32, Scale.HALF: torch.bfloat16}
-
-
-@functools.cache
-def _library() -> Library | None:
-    return None if isinstance(open_library("cpu"), str) else Library()
 
 
 def quantize(
@@ -31,7 +24,7 @@ def quantize(
     name: str = "the weight",
 ) -> QuantizedWeight:
     is_common = rounding == "rtn" and hadamard_block == 1 and weight.dtype in DTYPES and weight.numel()
-    if is_common and weight.is_cpu and (device is None or device.type == "cpu") and (library := _library()):
+    if is_common and weight.is_cpu and (device is None or device.type == "cpu") and (library := built_library()):
         return quantize_natively(library, weight, scheme, name)
     return quantizer.quantize(weight, scheme, rounding, hadamard_block, device, name)
 
