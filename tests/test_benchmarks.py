@@ -90,6 +90,14 @@ def test_the_planners_table(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+def test_the_estimators(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    arguments = ["--model", write_model(tmp_path / "model"), "--calibration", BENCHMARKS.parent / "LICENSE"]
+    rows = results(tmp_path, "planner_estimators.py", *arguments, "--bits", 4, 7, "--shape", 2, 64)
+    assert len(rows) == 22 and all(few["kl"] > many["kl"] for few, many in zip(rows[::2], rows[1::2], strict=True))
+
+
+@pytest.mark.slow
 def test_serving(tmp_path):
     arguments = ["--model", write_model(tmp_path / "model", vocab_size=10_048), "--batches", 2, "--input-len", 4]
     arguments += ["--output-len", 2, "--num-iters", 1, "--num-iters-warmup", 0, "--disable-detokenize"]

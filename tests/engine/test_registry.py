@@ -11,7 +11,7 @@ from vllm.model_executor.model_loader import get_model
 from tests.support.architectures import SHAPES
 from tests.support.mixedq import edited_copy
 from tests.support.models import randomize, write_model
-from vllm_mixedq import explain
+from vllm_mixedq import explain, quantize
 from vllm_mixedq.engine.meta_model import _MetaArgs
 from vllm_mixedq.engine.single_rank import single_rank
 from vllm_mixedq.recipes.model_files import open_checkpoint
@@ -84,9 +84,9 @@ def as_published(tensors):
             tensors[name.replace("vision_tower.", "vision_tower.vision_model.")] = tensors.pop(name)
 
 
-def loaded_layers(folder):
+def loaded_layers(folder, recipe=RECIPE):
     """What each linear layer and stack of experts holds once vLLM has loaded it: its schemes and its bytes."""
-    arguments = {"quantization": "mixedq", "hf_overrides": {"mixedq": RECIPE}, "skip_tokenizer_init": True}
+    arguments = {"quantization": "mixedq", "hf_overrides": {"mixedq": recipe}, "skip_tokenizer_init": True}
     config = _MetaArgs(model=folder, enforce_eager=True, max_model_len=64, **arguments).create_engine_config()
     # The config was checked for the meta device, since the host cannot run every architecture that it can load.
     config.load_config = replace(config.load_config, device="cpu")
@@ -130,3 +130,12 @@ def test_every_layer_resolves_and_explain_says_what_is_loaded(kind, tmp_path):
         # The CPU kernel pads a weight to whole panels of 32 rows.
         assert schemes == ["none"] or size == pytest.approx(said[name].bytes, rel=0.3, abs=32 * 128), name
     assert sum(schemes != ["none"] for schemes, _ in held.values()) >= 8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "mixer"), [("granitemoehybrid", "mamba"), ("falcon_h1", "mamba.mamba")])
+def test_a_quantized_checkpoint_reaches_layers_whose_prefix_is_not_their_name(kind, mixer, tmp_path):
+    recipe = {"weight": "int4_g32", "ignore": ["mamba.out_proj"], "dynamic": {r"+:.*\.mamba\.in_proj": "fp8_channel"}}
+    folder = quantize(write(tmp_path / "source", kind), recipe, tmp_path / "out").folder
+    held = loaded_layers(str(folder), "stored")
+    assert [held[f"model.layers.0.{mixer}.{leaf}_proj"][0] for leaf in ("in", "out")] == [["fp8_channel"], ["none"]]
