@@ -8,6 +8,7 @@ from tests.support.architectures import FP8_CHANNEL, HALF_TOLERANCE, round_to_fp
 from tests.support.batches import generate_batch, mean_error
 from tests.support.mixedq import fp8_rounded, serve
 from tests.support.models import load_reference
+from vllm_mixedq.errors import UnsupportedError
 
 LORA = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 8, "dtype": "float16"}
 
@@ -25,6 +26,17 @@ def test_two_adapters_and_none_share_a_batch(tmp_path, model_type, ignored):
     for number, output in enumerate(outputs):
         assert mean_error([output], references[number]) < HALF_TOLERANCE
         assert mean_error([output], references[number - 1]) > 10 * HALF_TOLERANCE
+
+
+def test_with_the_lora_kernels_of_vllms_cpu_build_experts_must_be_left_out(tmp_path, monkeypatch):
+    wrapper = "vllm.lora.punica_wrapper.punica_cpu.PunicaWrapperCPU"
+    monkeypatch.setattr("vllm_mixedq.host.platform.HostPlatform.get_punica_wrapper", staticmethod(lambda: wrapper))
+    folder = write_architecture(tmp_path, "qwen3_moe")
+    with pytest.raises(UnsupportedError, match="--lora-target-modules"), serve(folder, FP8_CHANNEL, **LORA):
+        pass
+    with serve(folder, FP8_CHANNEL, lora_target_modules=["qkv_proj", "o_proj"], **LORA) as llm:
+        outputs = generate_batch(llm, [30], prompt_logprobs=0)
+    assert mean_error(outputs, round_to_fp8(load_reference(folder))) < HALF_TOLERANCE
 
 
 def first_call(llm, name, request):

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from vllm.lora.punica_wrapper.punica_base import PunicaWrapperBase
 from vllm.model_executor.layers.fused_moe import modular_kernel
 from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_make_prepare_finalize
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
@@ -64,6 +65,15 @@ class MixedqExperts(LoRAExpertsMixin, modular_kernel.FusedMoEExpertsModular):
     # vLLM asks these only of the kernels that it chooses among itself.
     _supports_current_device = _supports_no_act_and_mul = staticmethod(lambda: True)
     _supports_quant_scheme = _supports_activation = _supports_parallel_config = staticmethod(lambda *_: True)
+
+    def set_lora_context(self, ctx: Any) -> None:
+        # vLLM's CPU build would raise a bare NotImplementedError at the first step.
+        if type(ctx.punica_wrapper).add_lora_w13 is PunicaWrapperBase.add_lora_w13:
+            raise UnsupportedError(
+                f"this build of vLLM has no LoRA kernels for experts, such as {self._layer.layer_name}. "
+                "Leave them out, as with --lora-target-modules qkv_proj o_proj."
+            )
+        super().set_lora_context(ctx)
 
     def moe_problem_size(self, a1: Tensor, w1: Tensor, w2: Tensor, topk_ids: Tensor) -> tuple[int, ...]:
         return self._num_experts, a1.shape[0], self._width, a1.shape[1], topk_ids.shape[1]
