@@ -73,14 +73,15 @@ class Resolver:
         for shard in layer.shards:
             rows[layer.names_on_disk(shard)] += shard.rows or 0
 
-        @functools.cache
         def storage_of(names: tuple[str, ...]) -> Storage | None:
             # A stack's shape is checked at load, once vLLM has cut it into experts and turned it the right way.
             shape = (rows[names], layer.cols) if layer.cols and not layer.is_stacked else None
             return self.checkpoint.storage_of(names, layer.fused_names, shape)
 
         by_name = {shard.name: shard for shard in reversed(layer.shards)}
-        return [storage_of(layer.names_on_disk(by_name.get(s.filled_from or "", s))) for s in layer.shards]
+        sources = [layer.names_on_disk(by_name.get(s.filled_from or "", s)) for s in layer.shards]
+        storages = {names: storage_of(names) for names in dict.fromkeys(sources)}
+        return [storages[names] for names in sources]
 
     def _winning_rule(
         self, layer: Layer, shard: Shard, hits: list[int]
