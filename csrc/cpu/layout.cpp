@@ -1,6 +1,7 @@
 // Codes, from numerics' packed rows to the panels that problem.h describes, and back.
 #include <sys/mman.h>
 
+#include "plan.h"
 #include "planes.h"
 #include "threads.h"
 
@@ -88,8 +89,9 @@ void transpose_panel(const uint8_t* __restrict rows, int64_t row_bytes, uint8_t*
   }
 }
 
+// `rows` starts at the panel's first row.
 template <int kBits>
-void lay_out_panel(const Weight& weight, uint8_t* packed, int64_t panel) {
+void lay_out_panel(const Weight& weight, uint8_t* rows, int64_t panel) {
   using Part = RowOfUnit<kBits>;
   // The units that are being filled stay in L1.
   constexpr int64_t kUnitsAtOnce = 16384 / unit_bytes(kBits);
@@ -99,14 +101,14 @@ void lay_out_panel(const Weight& weight, uint8_t* packed, int64_t panel) {
   if constexpr (kBits == 4 || kBits == 8) {
     if (weight.cols * kBits % 128 == 0 && (panel + 1) * kPanelRows <= weight.rows) {
       const auto transpose = is_integer ? transpose_panel<uint32_t, kBits> : transpose_panel<uint16_t, 8>;
-      return transpose(packed + panel * kPanelRows * row_bytes, row_bytes, units.codes);
+      return transpose(rows, row_bytes, units.codes);
     }
   }
   for (int64_t first = 0; first < num_units; first += kUnitsAtOnce) {
     for (int64_t row = 0; row < kPanelRows; ++row) {
       const int64_t number = panel * kPanelRows + row, end = smaller(num_units, first + kUnitsAtOnce);
       const auto from =
-          number < weight.rows ? PackedRow<kBits>{packed + number * row_bytes, weight.cols} : PackedRow<kBits>{};
+          number < weight.rows ? PackedRow<kBits>{rows + row * row_bytes, weight.cols} : PackedRow<kBits>{};
       for (int64_t unit = first; unit < end; ++unit) {
         Part part;
 #pragma GCC unroll 4
@@ -146,13 +148,23 @@ MIXEDQ_EXPORT void mixedq_prefer_huge_pages([[maybe_unused]] uintptr_t address, 
 #endif
 }
 
+// `packed` may be the weight's own codes, if each panel takes just the bytes that its rows did.
 MIXEDQ_EXPORT Status mixedq_lay_out(const Runtime* runtime, const Weight* weight, uint8_t* packed) {
   const int64_t num_panels = ceil_div(weight->rows, kPanelRows),
-                grain = ceil_div(kTaskCodes, kPanelRows * weight->cols);
-  return with_width(weight->bits, [&](auto bits) {
-    return for_each_item(*runtime, num_panels, grain,
-                         [&](int64_t panel) { lay_out_panel<bits.value>(*weight, packed, panel); });
+                grain = ceil_div(kTaskCodes, kPanelRows * weight->cols),
+                rows_bytes = kPanelRows * packed_bytes(weight->cols, weight->bits);
+  int32_t failure = kOk;
+  const Status status = with_width(weight->bits, [&](auto bits) {
+    return for_each_item(*runtime, num_panels, grain, [&](int64_t panel) {
+      uint8_t* rows = packed + panel * rows_bytes;
+      if (packed != weight->codes) return lay_out_panel<bits.value>(*weight, rows, panel);
+      const Buffer<uint8_t> copy(rows_bytes);
+      if (!copy.items) return __atomic_store_n(&failure, kOutOfMemory, __ATOMIC_RELAXED);
+      std::memcpy(copy.items, rows, rows_bytes);
+      lay_out_panel<bits.value>(*weight, copy.items, panel);
+    });
   });
+  return status ? status : Status(failure);
 }
 
 MIXEDQ_EXPORT Status mixedq_read_rows(const Runtime* runtime, const Weight* weight, const int64_t* rows, int64_t count,

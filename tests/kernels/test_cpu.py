@@ -13,7 +13,7 @@ from tests.support.closeness import assert_within_rounding
 from tests.support.cpu_cases import DTYPES, SCHEMES, multiply, uneven_weight
 from tests.support.strategies import quick, weight_schemes
 from vllm_mixedq.errors import CheckpointError, UnsupportedError
-from vllm_mixedq.kernels import cpu_quantizer
+from vllm_mixedq.kernels import cpu_layout, cpu_quantizer
 from vllm_mixedq.kernels.base import GroupedOperands, Operands, Routing
 from vllm_mixedq.kernels.cpu import FORMS, CpuKernel
 from vllm_mixedq.numerics import sharding
@@ -143,6 +143,26 @@ def test_the_layout_is_undone_and_is_known_without_values(name):
         (weight, kernel.restore(kernel.prepare(on_meta))),
     ]:
         assert [t.shape for t in tensors_of(actual).values()] == [t.shape for t in tensors_of(expected).values()]
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_the_layout_is_the_same_in_place(name):
+    cases.check_layout_in_place(CpuKernel(), name)
+
+
+def test_joined_shards_are_laid_out_in_place():
+    kernel, shards = CpuKernel(), [uneven_weight("int4_g32_zp", rows, 2048) for rows in (1000, 24)]
+    joined = cpu_layout.join_rows(shards)
+    prepared = kernel.prepare_in_place(joined)
+    assert prepared.codes.data_ptr() == joined.codes.data_ptr()
+    assert torch.equal(dequantize(kernel.restore(prepared)), torch.cat([dequantize(shard) for shard in shards]))
+
+
+def test_codes_from_elsewhere_are_never_overwritten():
+    weight = uneven_weight("int8_channel", 64, 64)
+    before = weight.codes.clone()
+    CpuKernel().prepare_in_place(cpu_layout.join_rows([weight]))
+    assert torch.equal(weight.codes, before)
 
 
 @pytest.mark.parametrize("name", ["fp8_block", "int3_g32_zp", "int5_g128", "fp6_e2m3_g32_ue8m0", "nvfp4"])

@@ -81,6 +81,7 @@ def check_form(kernel):
             for dtype, input in [(torch.bfloat16, None), (torch.float32, None), (torch.float16, INT8_TOKEN)]:
                 cases.check_product(kernel, weight, tokens, dtype, input)
         cases.check_layout(kernel, weight)
+        cases.check_layout_in_place(kernel, name)
         cases.check_quantizer(kernel, cases.uneven_values(33, 135).bfloat16(), parse_weight(name))
     for element in ELEMENTS.values():
         cases.check_every_code(kernel, element)

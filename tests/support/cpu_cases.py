@@ -86,6 +86,15 @@ def check_layout(kernel, weight):
     assert torch.equal(kernel.look_up(prepared, rows), dequantize(weight)[rows])
 
 
+def check_layout_in_place(kernel, name):
+    """Whole panels of whole units take their rows' place. A ragged edge needs more room."""
+    for rows, cols, fits in [(96, 96, True), (33, 96, False), (64, 100, False)]:
+        weight = quantize_natively(kernel.library, uneven_values(rows, cols), parse_weight(name), "w")
+        expected, actual = kernel.prepare(weight), kernel.prepare_in_place(weight)
+        assert_same_weight(actual, expected)
+        assert (actual.codes.data_ptr() == weight.codes.data_ptr()) == fits
+
+
 def check_quantizer(kernel, values, scheme):
     assert_same_weight(quantize_natively(kernel.library, values, scheme, "w"), quantize(values, scheme))
 

@@ -12,6 +12,7 @@ from vllm_mixedq.engine.geometry import Geometry
 from vllm_mixedq.engine.kernel_choice import KernelChooser
 from vllm_mixedq.engine.loading import LoadedShard
 from vllm_mixedq.engine.offload import moved
+from vllm_mixedq.kernels.cpu_layout import join_rows
 from vllm_mixedq.kernels.race.case import Case
 from vllm_mixedq.numerics import sharding
 from vllm_mixedq.numerics.weights import QuantizedWeight
@@ -112,7 +113,7 @@ def _joined(run: list[LoadedShard], dtype: torch.dtype, target: Target) -> Assem
     plans = tuple(shard.plan for shard in run)
     if plans[0].weight is None:
         return Assembled(plans, torch.cat([shard.weight for shard in run if isinstance(shard.weight, Tensor)]))
-    weight = sharding.join_rows([shard.weight for shard in run if isinstance(shard.weight, QuantizedWeight)])
+    weight = join_rows([shard.weight for shard in run if isinstance(shard.weight, QuantizedWeight)])
     # Shards see the same input, so their static scales nearly agree. The largest clips nothing.
     scales = [shard.input_scale for shard in run if shard.input_scale is not None]
     num_globals = 0 if weight.global_scales is None else len(weight.global_scales)

@@ -72,6 +72,10 @@ class Kernel(ABC):
         """Return the weight with its tensors in the layout that this kernel reads. It works on meta tensors too."""
         return weight
 
+    def prepare_in_place(self, weight: QuantizedWeight) -> QuantizedWeight:
+        """`prepare`, for a caller that is done with `weight`: its codes may be overwritten."""
+        return self.prepare(weight)
+
     def restore(self, weight: QuantizedWeight) -> QuantizedWeight:
         """Undo `prepare`."""
         return weight

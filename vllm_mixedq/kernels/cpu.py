@@ -35,6 +35,9 @@ class CpuKernel(Kernel):
     def prepare(self, weight: QuantizedWeight) -> QuantizedWeight:
         return cpu_layout.in_panels(self.library, weight)
 
+    def prepare_in_place(self, weight: QuantizedWeight) -> QuantizedWeight:
+        return cpu_layout.in_panels(self.library, weight, may_overwrite=True)
+
     def restore(self, weight: QuantizedWeight) -> QuantizedWeight:
         return cpu_layout.in_rows(self.library, weight)
 

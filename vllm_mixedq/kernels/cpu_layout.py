@@ -1,20 +1,28 @@
 """Weights as the CPU kernels read them: in panels of 32 rows, which `csrc/cpu/problem.h` describes."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from vllm_mixedq.kernels.cpu_library import OUT_OF_RANGE, Library, describe, failure
-from vllm_mixedq.numerics import packing
+from vllm_mixedq.kernels.cpu_library import OUT_OF_RANGE, Library, built_library, describe, failure, was_allocated_here
+from vllm_mixedq.numerics import packing, sharding
 from vllm_mixedq.numerics.weights import QuantizedWeight, pack_zeros
 from vllm_mixedq.schemes.schema import ceil_div
 
 _PANEL_ROWS = 32
 
 
-def in_panels(library: Library, weight: QuantizedWeight) -> QuantizedWeight:
+def join_rows(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
+    """`sharding.join_rows`, on a CPU into memory that `in_panels` can reuse."""
+    if len(weights) == 1 or not weights[0].codes.is_cpu or (library := built_library()) is None:
+        return sharding.join_rows(weights)
+    return sharding.join_rows(weights, library.empty_bytes(sum(w.rows for w in weights), weights[0].packed_cols))
+
+
+def in_panels(library: Library, weight: QuantizedWeight, may_overwrite: bool = False) -> QuantizedWeight:
     codes, scales, zeros = weight.codes.contiguous(), weight.scales, weight.unpacked_zeros()
     if weight.block[0] == 1:
         if zeros is not None:
@@ -28,7 +36,10 @@ def in_panels(library: Library, weight: QuantizedWeight) -> QuantizedWeight:
     if codes.is_meta:
         return replace(weight, codes=codes.new_empty(_codes_shape(weight)))
     _require_codes(codes, (weight.rows, weight.packed_cols))
-    weight = replace(weight, codes=library.empty_bytes(*_codes_shape(weight)))
+    shape = _codes_shape(weight)
+    # Touching fresh pages costs more than the transposing does.
+    in_place = may_overwrite and was_allocated_here(codes) and shape[0] * shape[1] == codes.numel()
+    weight = replace(weight, codes=codes.view(shape) if in_place else library.empty_bytes(*shape))
     if status := library.lay_out(library.runtime(), describe(weight), codes.data_ptr()):
         raise failure(status)
     return weight

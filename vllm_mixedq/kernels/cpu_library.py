@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import struct
+import weakref
 from pathlib import Path
 
 import torch
@@ -22,6 +23,7 @@ OUT_OF_RANGE, NOT_FINITE = 4, 5
 _OUT_OF_MEMORY = 1
 _BYTE_SCALES = {Scale.UE8M0: 3, Scale.E4M3: 4}
 _RUNTIME, _WEIGHT = struct.Struct("P2q"), struct.Struct("4P8q")
+_ALLOCATED: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
 class Library:
@@ -57,7 +59,13 @@ class Library:
         """Return uninitialised memory, in huge pages where the system grants them."""
         tensor = torch.empty(shape, dtype=torch.uint8, device="cpu")
         self._prefer_huge_pages(tensor.data_ptr(), tensor.numel())
+        _ALLOCATED[id(tensor)] = tensor
         return tensor
+
+
+def was_allocated_here(tensor: Tensor) -> bool:
+    """Say whether `empty_bytes` gave this tensor. Any other may be a checkpoint's or a trainer's, or in small pages."""
+    return id(tensor) in _ALLOCATED
 
 
 @functools.cache

@@ -47,7 +47,8 @@ class Matmul:
         self._names = tuple(name + suffix for name in _TENSOR_NAMES)
 
     def install(self, owner: nn.Module, weight: QuantizedWeight, input_scale: Tensor | None = None) -> None:
-        weight = ops.kernel_named(self.job.kernel).prepare(weight)
+        """This uses `weight` up."""
+        weight = ops.kernel_named(self.job.kernel).prepare_in_place(weight)
         tensors = weight.codes, weight.scales, weight.zeros, weight.global_scales, input_scale, weight.column_order
         for name, tensor in zip(self._names, tensors, strict=True):
             owner.register_parameter(name, None if tensor is None else nn.Parameter(tensor, requires_grad=False))

@@ -83,8 +83,8 @@ def can_join(first: QuantizedWeight, second: QuantizedWeight) -> bool:
     return same_order and first_layout == second_layout
 
 
-def join_rows(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
-    """Stack shards. Each keeps its own scales."""
+def join_rows(weights: Sequence[QuantizedWeight], codes_out: Tensor | None = None) -> QuantizedWeight:
+    """Stack shards. Each keeps its own scales. The codes of several go into `codes_out`, if it is given."""
     if len(weights) == 1:
         return weights[0]
     height = height_after_join([(weight.rows, weight.block[0]) for weight in weights])
@@ -103,7 +103,7 @@ def join_rows(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
         first,
         rows=sum(weight.rows for weight in weights),
         block=(height, first.block[1]),
-        codes=torch.cat([weight.codes for weight in weights]),
+        codes=torch.cat([weight.codes for weight in weights], out=codes_out),
         scales=torch.cat(scales),
         zeros=None if first.zeros is None else pack_zeros(torch.cat(zeros), first.scheme),
         global_scales=global_scales,
