@@ -1,10 +1,11 @@
 """A quantized weight made ready for its kernel."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from vllm_mixedq.kernels import ops
 from vllm_mixedq.kernels.cpu_shortcut import Shortcut, has_shortcut
@@ -21,6 +22,11 @@ _TENSOR_NAMES = (
     "input_scale",
     "column_order",
 )
+
+
+@functools.cache
+def _tensor_names(suffix: str) -> tuple[str, ...]:
+    return tuple(name + suffix for name in _TENSOR_NAMES)
 
 
 class Matmul:
@@ -41,10 +47,10 @@ class Matmul:
         sizes = weight.rows, weight.cols, weight.block
         self.job = ops.Multiplication(turns, weight.scheme, input, target, *sizes, batch_invariant)
         self._description = str(self.job)
-        self._shortcut = Shortcut(self.job) if has_shortcut(self.job) else None
+        self._shortcut = Shortcut(self._description) if has_shortcut(self.job) else None
         self._hadamard_block = weight.hadamard_block
         self._left_pad = weight.left_pad
-        self._names = tuple(name + suffix for name in _TENSOR_NAMES)
+        self._names = _tensor_names(suffix)
 
     def install(self, owner: nn.Module, weight: QuantizedWeight, input_scale: Tensor | None = None) -> None:
         """This uses `weight` up."""
@@ -54,13 +60,15 @@ class Matmul:
             owner.register_parameter(name, None if tensor is None else nn.Parameter(tensor, requires_grad=False))
 
     def __call__(self, owner: nn.Module, x: Tensor, bias: Tensor | None) -> Tensor:
-        tensors: list[Any] = [owner._parameters[name] for name in self._names]
-        codes, scales, zeros, global_scales, input_scale, order = tensors
-        flat = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
-        flat = lay_out_input(flat, self._hadamard_block, self._left_pad, order)
-        linear = ops.linear if torch.compiler.is_compiling() or self._shortcut is None else self._shortcut
-        out = linear(flat, codes, scales, zeros, global_scales, input_scale, bias, self._description)
-        return out if x.ndim == 2 else out.view(*x.shape[:-1], out.shape[1])
+        tensors: dict[str, Any] = owner._parameters
+        codes, scales, zeros, global_scales, input_scale, order = self._names
+        is_flat = x.ndim == 2
+        flat = x if is_flat else x.reshape(-1, x.shape[-1])
+        flat = lay_out_input(flat, self._hadamard_block, self._left_pad, tensors[order])
+        linear = ops.linear if is_compiling() or self._shortcut is None else self._shortcut.multiply
+        weight = tensors[codes], tensors[scales], tensors[zeros], tensors[global_scales]
+        out = linear(flat, *weight, tensors[input_scale], bias, self._description)
+        return out if is_flat else out.view(*x.shape[:-1], out.shape[1])
 
     def weight_of(self, owner: nn.Module) -> QuantizedWeight:
         codes, scales, zeros, global_scales, _, order = (getattr(owner, name) for name in self._names)
