@@ -26,6 +26,15 @@ Form detect_best_form() {
 #endif
 }
 
+bool detect_intel() {
+#ifdef __x86_64__
+  __builtin_cpu_init();
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
 #ifdef __x86_64__
 Multiply* const kMultiply[] = {multiply_portable, multiply_avx2,        multiply_avx2_zen,
                                multiply_avx512,   multiply_avx512_vnni, multiply_avx512_bf16};
@@ -36,6 +45,8 @@ Quantize* const kQuantize[] = {quantize_portable};
 #endif
 
 }  // namespace
+
+const bool kIsIntel = detect_intel();
 
 MIXEDQ_EXPORT int32_t mixedq_best_form() {
   static const Form best = detect_best_form();

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "decoders.h"
+#include "prefetch.h"
 #include "scales.h"
 
 namespace mixedq {
@@ -159,9 +160,7 @@ struct Microkernel {
   // `use(col, vector, weights)`, with `col` counted from the unit's start.
   template <class Use>
   static MIXEDQ_INLINE void decode_unit(const uint8_t* unit, Use use) {
-    MIXEDQ_EACH(line, kUnitBytes / 64) {
-      prefetch(unit, 64 * line);
-    }
+    prefetch_for_unit<kUnitBytes>(unit);
     MIXEDQ_EACH(step, kUnitCols / kStepCols) {
       Decoder::decode(unit, step, [&](int col, int vector, Vector weights) MIXEDQ_LAMBDA {
         use(step * kStepCols + col, vector, weights);

@@ -76,6 +76,8 @@ Multiply multiply_portable, multiply_avx2, multiply_avx2_zen, multiply_avx512, m
 using Quantize = Status(const Runtime& runtime, const Weight& weight, const Source& source);
 Quantize quantize_portable, quantize_avx2, quantize_avx512;
 
+extern const bool kIsIntel __attribute__((visibility("hidden")));
+
 // Whatever has code in a header has internal linkage: each form compiles its own copy, and the linker must never
 // hand one form another's instructions. For the same reason no form uses the standard library's containers.
 namespace {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "plan.h"
+#include "prefetch.h"
 
 namespace mixedq {
 namespace {

@@ -70,15 +70,6 @@ MIXEDQ_INLINE Ints sum_of_each(const Ints* vectors) {
   return joined_lanes(vectors, [](Ints first, Ints second) { return first + second; });
 }
 
-// Fetch what a stream will need: from memory into L2, which can wait for more lines at once than L1, and later on
-// into L1. That can be past the end of a tensor, where a prefetch may point but a pointer may not.
-MIXEDQ_INLINE void prefetch(const uint8_t* address, int offset = 0) {
-  constexpr int kFarBytes = 8192, kNearBytes = 1024;
-  const uintptr_t here = reinterpret_cast<uintptr_t>(address) + offset;
-  __builtin_prefetch(reinterpret_cast<const void*>(here + kFarBytes), 0, 2);
-  __builtin_prefetch(reinterpret_cast<const void*>(here + kNearBytes), 0, 3);
-}
-
 // A loop that is unrolled whole, so that arrays of vectors stay in registers and shifts are constants.
 #define MIXEDQ_EACH(index, count) _Pragma("GCC unroll 16") for (int index = 0; index < (count); ++index)
 #define MIXEDQ_LAMBDA __attribute__((always_inline))
