@@ -4,8 +4,8 @@ import functools
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 
 from vllm_mixedq.kernels import ops
 from vllm_mixedq.kernels.cpu_shortcut import Shortcut, has_shortcut
@@ -65,7 +65,7 @@ class Matmul:
         is_flat = x.ndim == 2
         flat = x if is_flat else x.reshape(-1, x.shape[-1])
         flat = lay_out_input(flat, self._hadamard_block, self._left_pad, tensors[order])
-        linear = ops.linear if is_compiling() or self._shortcut is None else self._shortcut.multiply
+        linear = ops.linear if torch.compiler.is_compiling() or self._shortcut is None else self._shortcut.multiply
         weight = tensors[codes], tensors[scales], tensors[zeros], tensors[global_scales]
         out = linear(flat, *weight, tensors[input_scale], bias, self._description)
         return out if is_flat else out.view(*x.shape[:-1], out.shape[1])
