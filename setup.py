@@ -2,7 +2,7 @@
 
 The libraries have a C interface and are loaded with ctypes, so building them needs a compiler and nothing
 else: no torch, and no Python headers. One that fails to build leaves its reason in a file, and the package
-installs without it.
+installs without it. With MIXEDQ_REQUIRE_KERNELS=1, which `make wheel` sets, the build fails instead.
 """
 
 import contextlib
@@ -19,13 +19,14 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 CPU_FLAGS = ["-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-fno-exceptions"]
 # The quantizer must round as torch does, so nothing is fused unless the source says so.
 CPU_FLAGS += ["-ftree-vectorize", "-ffp-contract=off"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl"]
-PORTABLE_SOURCES = {f"csrc/cpu/{name}.cpp": [] for name in ("form_portable", "layout", "dispatch")}
+PORTABLE_SOURCES = {f"csrc/cpu/{name}.cpp": [] for name in ("form_portable", "layout", "look_up", "dispatch")}
 PORTABLE_SOURCES["csrc/host/layers.cpp"] = []
 X86_SOURCES = {
     "csrc/cpu/form_avx2.cpp": AVX2,
@@ -58,6 +59,10 @@ NAME_THE_GPU = "set TORCH_CUDA_ARCH_LIST to the GPU's compute capability, such a
 
 class BuildError(Exception):
     """Its text is shown to users as it is: the reason and the fix, on one line, with no full stop."""
+
+
+def kernels_are_required() -> bool:
+    return os.environ.get("MIXEDQ_REQUIRE_KERNELS") == "1"
 
 
 def run(command: list[str], fix: str) -> str:
@@ -145,6 +150,9 @@ def choose_nvcc(sms: set[int]) -> tuple[Path, set[int]]:
 
 def compile_cuda(library: Path, sms: dict[int, bool]) -> None:
     nvcc, known = choose_nvcc(set(sms))
+    if kernels_are_required() and (unknown := sorted(set(sms) - known)):
+        names = ", ".join(f"SM{sm}" for sm in unknown)
+        raise BuildError(f"{nvcc} does not compile for {names}; point CUDA_HOME at CUDA 13.0 or later")
     # The library says what it holds, so a GPU that is left out here is refused with a reason.
     with_code, with_ptx = sorted(known), sorted(sm for sm in known if sms[sm])
     flags = [
@@ -193,6 +201,8 @@ class BuildLibraries(build_ext):
             except Exception as error:
                 reason = failure_text(error)
                 library.unlink(missing_ok=True)
+                if kernels_are_required():
+                    raise CompileError(f"{extension.name} is required, and {reason}") from None
                 failure.write_text(reason, encoding="utf-8")
                 self.warn(f"installing without {extension.name}: {reason}")
 

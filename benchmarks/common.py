@@ -1,4 +1,4 @@
-"""What the benchmarks share: timing rivals in turn, and saving a result with the machine that gave it."""
+"""What the benchmarks share: timing candidates in turn, and saving a result with the machine that gave it."""
 
 import datetime
 import importlib.metadata
@@ -17,11 +17,11 @@ import torch
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def median_seconds(rivals: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """Time each rival once a round, so that a slow moment of the machine hits them all."""
-    samples: dict[str, list[float]] = {name: [] for name in rivals}
+def median_seconds(candidates: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Time each candidate once a round, so that a slow moment of the machine hits them all."""
+    samples: dict[str, list[float]] = {name: [] for name in candidates}
     for _ in range(rounds + 1):
-        for name, run in rivals.items():
+        for name, run in candidates.items():
             start = time.perf_counter()
             run()
             samples[name].append(time.perf_counter() - start)

@@ -11,9 +11,9 @@ import cpu_engine
 import cpu_kernel
 import llama_cpp_bench
 import torch
-from common import figure, save
+from common import figure, print_row, save
 
-from vllm_mixedq.kernels.cpu_library import Library
+from vllm_mixedq.kernels.cpu.library import Library
 from vllm_mixedq.schemes.names import parse_weight
 
 Rows = list[dict[str, Any]]
@@ -44,6 +44,7 @@ def kernel_ratios(rows: Rows) -> Iterator[Ratio]:
         share = 0.7 if scheme and scheme.element.bits < 4 else 0.85
         for question, among, batch, key, target in [
             ("1 token: share of read bandwidth", large, 1, "share_of_read_bandwidth", share),
+            ("1 token: the same, for the native call alone", large, 1, "native_share_of_read_bandwidth", share),
             ("1 token: against torch's quantized kernel", rows, 1, "speedup_over_torch", 1.1),
             ("16 tokens: against bf16", rows, 16, "speedup_over_bf16", 1.3),
             ("256 tokens: against bf16", rows, 256, "speedup_over_bf16", 1.4 if input else 0.9),
@@ -58,8 +59,12 @@ def engine_ratios(rows: Rows) -> Iterator[Ratio]:
         speedup = (3 if "int4" in name else 2) if is_ours else None
         yield Ratio("Decode: against 16 bits", name, [row["speedup_over_16_bits"]], speedup)
         if "speedup_over_llama_cpp" in row:
-            yield Ratio("Decode: against llama.cpp", name, [row["speedup_over_llama_cpp"]], 1)
+            yield Ratio("Decode: against llama.cpp", name, [row["speedup_over_llama_cpp"]], 1.05)
+        if "batch_speedup_over_llama_cpp" in row:
+            question = f"Decode, {cpu_engine.BATCH_REQUESTS} at once: against llama.cpp"
+            yield Ratio(question, name, [row["batch_speedup_over_llama_cpp"]], 1.5)
         if is_ours:
+            yield Ratio("First load: seconds, with the check", name, [row["first_load_seconds"]], 6, is_ceiling=True)
             yield Ratio("Load time: against 16 bits", name, [row["load_time_ratio"]], 1.5, is_ceiling=True)
 
 
@@ -102,12 +107,14 @@ def main() -> None:
     parser.add_argument("--save", type=Path, help="a JSON file; the plot goes beside it")
     arguments = parser.parse_args()
     results = {"kernels": cpu_kernel.measure(arguments), "engines": cpu_engine.measure(arguments)}
-    about = {"form": Library().form, "threads": torch.get_num_threads(), "llama_cpp": llama_cpp_bench.version()}
+    about = {"form": Library().isa, "threads": torch.get_num_threads(), "llama_cpp": llama_cpp_bench.version()}
     save(arguments.save, results, **about)
     questions: dict[str, list[Ratio]] = {}
     for ratio in [*kernel_ratios(results["kernels"]), *engine_ratios(results["engines"])]:
         questions.setdefault(ratio.question, []).append(ratio)
-    print(f"Columns are shapes: {', '.join(dict.fromkeys(row['shape'] for row in results['kernels']))}.")
+    for row in results["engines"]:
+        print_row(row)
+    print(f"\nColumns are shapes: {', '.join(dict.fromkeys(row['shape'] for row in results['kernels']))}.")
     show(questions)
     plot(questions, (arguments.save or Path("cpu_report")).with_suffix(".png"))
 

@@ -31,8 +31,10 @@ def main() -> None:
         ),
     }
     sampling = SamplingParams(temperature=0, max_tokens=arguments.tokens, ignore_eos=True)
-    rivals = {name: functools.partial(llm.generate, "Once", sampling, use_tqdm=False) for name, llm in engines.items()}
-    seconds = median_seconds(rivals, arguments.rounds)
+    candidates = {
+        name: functools.partial(llm.generate, "Once", sampling, use_tqdm=False) for name, llm in engines.items()
+    }
+    seconds = median_seconds(candidates, arguments.rounds)
     result = {f"{name}_tokens_per_s": round(arguments.tokens / taken, 1) for name, taken in seconds.items()}
     result["speedup"] = round(seconds["unquantized"] / seconds["mixedq"], 2)
     print(result)

@@ -73,11 +73,11 @@ def main() -> None:
         (folder / "config.json").write_text(json.dumps(DEEPSEEK_V3))
         moe_seconds, moe_gib = command_cost(folder, "--recipe", DEEPSEEK_RECIPE, "--target", "sm90", "--tp", 8)
         few, many = listed_model(folder / "few", NUM_ENTRIES), listed_model(folder / "many", 10 * NUM_ENTRIES)
-        rivals = {
+        candidates = {
             "few": lambda: explain(folder / "few", target="sm100", layers=few),
             "many": lambda: explain(folder / "many", target="sm100", layers=many),
         }
-        seconds = median_seconds(rivals, rounds=3)
+        seconds = median_seconds(candidates, rounds=3)
     result = {
         "one_layer_seconds": one_layer,
         "llama_405b_seconds": whole_seconds,

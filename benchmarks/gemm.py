@@ -1,6 +1,7 @@
-"""How fast are our GEMMs against 16 bits and against every rival that imports, and does the dispatcher pick well?
+"""How fast are our GEMMs against 16 bits and against every baseline that imports, and does the dispatcher pick well?
 
 Each kernel is first checked against the reference. Weights are cold, and input quantization is counted.
+The results are saved after each row, so a fault loses none that came before it.
 """
 
 import argparse
@@ -9,55 +10,42 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import rivals
+import gemm_cases
 import torch
 from common import figure, print_row, save
 
-from vllm_mixedq.kernels.race.case import Case
-from vllm_mixedq.kernels.race.choice import choose
-from vllm_mixedq.kernels.race.table import device_name
-from vllm_mixedq.kernels.race.timing import Stopwatch, cache_bytes, method_for
-from vllm_mixedq.kernels.race.trial import Bench, Job
+from benchmarks.gpu.measuring import ceilings
+from vllm_mixedq.kernels.autotune.case import GemmCase
+from vllm_mixedq.kernels.autotune.choice import choose
+from vllm_mixedq.kernels.autotune.table import device_name
+from vllm_mixedq.kernels.autotune.timing import method_for
+from vllm_mixedq.kernels.autotune.trial import Bench, TrialJob
 from vllm_mixedq.schemes.names import name_of
 from vllm_mixedq.schemes.schema import size_in_bytes
 
 FULL_MODELS = ["llama-3-8b", "llama-3-70b", "qwen3-4b", "deepseek-v3", "gb10-report"]
 FULL_BATCHES = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192]
+FULL_WEIGHTS = ["int5_g64_zp", "fp8_block", "int3_g64_zp", "int4_g128", "fp8_channel"]
 QUICK_BATCHES = [1, 16, 32, 1024, 4096]
 Row = dict[str, Any]
 
 
-def ceilings() -> dict[str, float]:
-    stopwatch = Stopwatch(rivals.DEVICE)
-    source = torch.ones(4 * cache_bytes(rivals.DEVICE), dtype=torch.uint8, device=rivals.DEVICE)
-    target = source.clone()
-    side = 8192 if rivals.DEVICE.type == "cuda" else 1024
-    matrix = torch.randn(side, side, dtype=rivals.DTYPE, device=rivals.DEVICE)
-    matrix @ matrix
-    return {
-        "copy_gb_per_s": 2 * source.nbytes / stopwatch.time([lambda: target.copy_(source)]).microseconds / 1e3,
-        "16_bit_tflops": 2 * side**3 / stopwatch.time([lambda: matrix @ matrix]).microseconds / 1e6,
-    }
-
-
-def measure(case: Case, batches: tuple[int, ...]) -> Iterator[Row]:
-    bench, entries = Bench(rivals.DEVICE), []
-    for candidate in [rivals.Unquantized("16-bit"), *rivals.candidates_for(case)]:
-        trial = bench.run(Job(case, candidate, batches))
-        if trial.verdict == "passed":
-            entries.append((candidate, trial))
-        else:
-            print(f"{candidate.name} on {case}: {trial.verdict}: {trial.detail}")
-    (_, unquantized), *quantized = entries
-    if not quantized:
+def measure(case: GemmCase, batches: tuple[int, ...]) -> Iterator[Row]:
+    bench, candidates = Bench(gemm_cases.DEVICE), gemm_cases.candidates_for(case)
+    trials = gemm_cases.passed_trials(
+        bench, case, [*candidates, *gemm_cases.outside_baselines(case, candidates)], batches
+    )
+    unquantized = trials.pop(gemm_cases.OUTSIDE[gemm_cases.UNQUANTIZED], None)
+    entries = [(candidate, trials[candidate]) for candidate in candidates if candidate in trials]
+    if not entries:
         return
-    choice = choose(quantized)
+    choice = choose(entries)
     for size in batches:
-        times = {candidate: trial.timings[size].microseconds for candidate, trial in quantized}
+        times = {candidate: trial.timings[size].microseconds for candidate, trial in trials.items()}
         # Timed again, since the samples that chose a winner flatter it.
         chosen, default = (
-            bench.run(Job(case, candidate, (size,))).timings[size].microseconds
-            for candidate in (choice.runner_of(size), quantized[0][0])
+            bench.run(TrialJob(case, candidate, (size,))).timings[size].microseconds
+            for candidate in (choice.candidate_for(size), entries[0][0])
         )
         ours = min((time for candidate, time in times.items() if not candidate.is_stock), default=None)
 
@@ -70,7 +58,7 @@ def measure(case: Case, batches: tuple[int, ...]) -> Iterator[Row]:
             "shape": [size, case.rows, case.cols],
             "bytes": size_in_bytes(case.weight, case.rows, case.cols) + 2 * size * (case.rows + case.cols),
             "microseconds": {candidate.name: round(time, 2) for candidate, time in times.items()},
-            "ours_over_16_bit": speedup([unquantized.timings[size].microseconds]),
+            "ours_over_16_bit": speedup([unquantized.timings[size].microseconds] if unquantized else []),
             "ours_over_best_stock": speedup([time for candidate, time in times.items() if candidate.is_stock]),
             "ours_over_deep_gemm": speedup(
                 [time for candidate, time in times.items() if candidate.kernel == "deep_gemm"]
@@ -103,31 +91,31 @@ def plot_roofline(rows: list[Row], limits: dict[str, float], path: Path | None) 
     knee = limits["16_bit_tflops"] * 1e3 / limits["copy_gb_per_s"]
     roof = [limits["copy_gb_per_s"] / 1e3, limits["16_bit_tflops"], limits["16_bit_tflops"]]
     axes.plot([1, knee, 16 * knee], roof, color="gray", label="measured copy and 16-bit ceilings")
-    axes.set(xscale="log", yscale="log", xlabel="FLOP a byte", ylabel="TFLOPS", title=device_name(rivals.DEVICE))
+    axes.set(xscale="log", yscale="log", xlabel="FLOP a byte", ylabel="TFLOPS", title=device_name(gemm_cases.DEVICE))
     axes.legend(fontsize="small")
     pyplot.savefig(path.with_suffix(".png"), dpi=120)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="one model, one scheme and five batch sizes")
-    parser.add_argument("--models", nargs="+", choices=rivals.SHAPES)
+    parser.add_argument("--quick", action="store_true", help="one model, two schemes and five batch sizes")
+    parser.add_argument("--models", nargs="+", choices=gemm_cases.SHAPES)
     parser.add_argument("--batches", nargs="+", type=int)
     parser.add_argument("--weights", nargs="+")
     parser.add_argument("--save", type=Path, help="a JSON file; the plot goes beside it")
     arguments = parser.parse_args()
     models = arguments.models or FULL_MODELS[: 1 if arguments.quick else None]
-    weights = arguments.weights or ["fp8_block", "fp8_channel"][: 1 if arguments.quick else None]
+    weights = arguments.weights or FULL_WEIGHTS[: 2 if arguments.quick else None]
     batches = tuple(arguments.batches or (QUICK_BATCHES if arguments.quick else FULL_BATCHES))
-    limits, rows = ceilings(), []
+    limits, rows = ceilings(gemm_cases.DEVICE, gemm_cases.TARGET.sm), []
+    about = {"device": device_name(gemm_cases.DEVICE), "method": method_for(gemm_cases.DEVICE), "ceilings": limits}
     for weight in weights:
-        for shape in dict.fromkeys(shape for model in models for shape in rivals.SHAPES[model]):
-            for row in measure(rivals.case_for(weight, *shape), batches):
+        for shape in dict.fromkeys(shape for model in models for shape in gemm_cases.SHAPES[model]):
+            for row in measure(gemm_cases.case_for(weight, *shape), batches):
                 print_row(row)
                 rows.append(row)
+                save(arguments.save, rows, **about, summary=summary(rows))
     print_row(summary(rows))
-    about = {"device": device_name(rivals.DEVICE), "method": method_for(rivals.DEVICE), "ceilings": limits}
-    save(arguments.save, rows, **about, summary=summary(rows))
     plot_roofline(rows, limits, arguments.save)
 
 

@@ -1,28 +1,24 @@
-"""How fast is a layer of experts with our grouped GEMM, with vLLM's kernels, and with the dispatcher's choice?
+"""How fast is a layer of experts with our grouped GEMM, with each baseline, and with the dispatcher's choice?
 
 A layer is both multiplications, the activation and the weighted sum, under a random routing. Each kernel is first
-checked against the reference. Weights are cold, and sorting and input quantization are counted.
+checked against the reference. Weights are cold, and sorting and input quantization are counted, but for the
+sorting of a baseline that is called with no vLLM. The results are saved after each row.
 """
 
 import argparse
-import importlib.util
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import rivals
+import gemm_cases
 from common import print_row, save
 
-from vllm_mixedq.kernels.activations import Activation
-from vllm_mixedq.kernels.machine import machine_for
-from vllm_mixedq.kernels.race.candidates import Candidate, OwnKernel
-from vllm_mixedq.kernels.race.choice import choose
-from vllm_mixedq.kernels.race.expert_case import ExpertsCase, GroupedCase
-from vllm_mixedq.kernels.race.table import device_name
-from vllm_mixedq.kernels.race.timing import method_for
-from vllm_mixedq.kernels.race.trial import Bench, Job
-from vllm_mixedq.schemes.kernels import Need, own_kernels, why_not
+from vllm_mixedq.kernels.autotune.choice import choose
+from vllm_mixedq.kernels.autotune.expert_case import ExpertsCase
+from vllm_mixedq.kernels.autotune.table import device_name
+from vllm_mixedq.kernels.autotune.timing import method_for
+from vllm_mixedq.kernels.autotune.trial import Bench, TrialJob
 from vllm_mixedq.schemes.names import name_of
 
 # Experts, choices, hidden size and an expert's inner size, on one GPU.
@@ -34,54 +30,33 @@ SHAPES = {
     "tiny": (4, 2, 256, 128),
 }
 FULL_MODELS = [model for model in SHAPES if model != "tiny"]
-FULL_WEIGHTS = ["fp8_block", "fp8_channel", "int4_g128"]
+FULL_WEIGHTS = ["int5_g64_zp", "fp8_block", "fp8_channel", "int4_g128"]
 FULL_BATCHES = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192]
 QUICK_BATCHES = [1, 16, 32, 1024, 4096]
 Row = dict[str, Any]
 
 
-def case_for(weight: str, model: str) -> ExpertsCase:
-    count, top_k, hidden, inner = SHAPES[model]
-    gate_up = GroupedCase(rivals.case_for(weight, 2 * inner, hidden), count, top_k, is_down=False)
-    down = GroupedCase(rivals.case_for(weight, hidden, inner), count, top_k, is_down=True)
-    return ExpertsCase(gate_up, down, Activation())
-
-
-def candidates_for(case: ExpertsCase) -> list[Candidate]:
-    """Return what the engine would race, stock vLLM's choice first."""
-    machine, down = machine_for(rivals.TARGET, None), case.down.case
-    need = Need(down.weight, down.input, down.cols, is_grouped=True)
-    own: list[Candidate] = [OwnKernel(name) for name in own_kernels(rivals.TARGET) if not why_not(name, need, machine)]
-    if not rivals.TARGET.sm or importlib.util.find_spec("vllm") is None:
-        return own
-    from vllm_mixedq.engine.stock.adapter import outside_a_graph
-    from vllm_mixedq.engine.stock.experts import stock_expert_candidates
-
-    with outside_a_graph(down):
-        return [*stock_expert_candidates(case, None)[0], *own]
-
-
 def measure(case: ExpertsCase, batches: tuple[int, ...]) -> Iterator[Row]:
-    bench, entries = Bench(rivals.DEVICE), []
-    for candidate in candidates_for(case):
-        trial = bench.run(Job(case, candidate, batches))
-        if trial.verdict == "passed":
-            entries.append((candidate, trial))
-        else:
-            print(f"{candidate.name} on {case}: {trial.verdict}: {trial.detail}")
+    bench, candidates = Bench(gemm_cases.DEVICE), gemm_cases.candidates_for(case)
+    trials = gemm_cases.passed_trials(
+        bench, case, [*candidates, *gemm_cases.outside_baselines(case, candidates)], batches
+    )
+    unquantized = trials.pop(gemm_cases.OUTSIDE[gemm_cases.UNQUANTIZED], None)
+    entries = [(candidate, trials[candidate]) for candidate in candidates if candidate in trials]
     if not entries:
         return
     choice, default = choose(entries), entries[0][0]
     for size in batches:
-        times = {candidate: trial.timings[size].microseconds for candidate, trial in entries}
+        times = {candidate: trial.timings[size].microseconds for candidate, trial in trials.items()}
         ours = min((time for candidate, time in times.items() if not candidate.is_stock), default=None)
         stock = min((time for candidate, time in times.items() if candidate.is_stock), default=None)
+        in_16_bits = unquantized and unquantized.timings[size].microseconds
         dispatcher_over_stock = None
         if default.is_stock:
             # Timed again, since the samples that chose a winner flatter it.
             chosen, usual = (
-                bench.run(Job(case, candidate, (size,))).timings[size].microseconds
-                for candidate in (choice.runner_of(size), default)
+                bench.run(TrialJob(case, candidate, (size,))).timings[size].microseconds
+                for candidate in (choice.candidate_for(size), default)
             )
             dispatcher_over_stock = round(usual / chosen, 3)
         yield {
@@ -89,7 +64,8 @@ def measure(case: ExpertsCase, batches: tuple[int, ...]) -> Iterator[Row]:
             "input": name_of(case.down.case.input),
             "tokens": size,
             "microseconds": {candidate.name: round(time, 2) for candidate, time in times.items()},
-            "dispatcher": choice.runner_of(size).name,
+            "dispatcher": choice.candidate_for(size).name,
+            "ours_over_16_bit": round(in_16_bits / ours, 3) if in_16_bits and ours else None,
             "ours_over_best_stock": round(stock / ours, 3) if stock and ours else None,
             "dispatcher_over_stock": dispatcher_over_stock,
         }
@@ -109,23 +85,21 @@ def summary(rows: list[Row]) -> Row:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="one model, one scheme and five batch sizes")
+    parser.add_argument("--quick", action="store_true", help="one model, two schemes and five batch sizes")
     parser.add_argument("--models", nargs="+", choices=SHAPES)
     parser.add_argument("--batches", nargs="+", type=int)
     parser.add_argument("--weights", nargs="+")
     parser.add_argument("--save", type=Path, help="a JSON file")
     arguments = parser.parse_args()
-    how_many = 1 if arguments.quick else None
     batches = tuple(arguments.batches or (QUICK_BATCHES if arguments.quick else FULL_BATCHES))
-    rows = []
-    for weight in arguments.weights or FULL_WEIGHTS[:how_many]:
-        for model in arguments.models or FULL_MODELS[:how_many]:
-            for row in measure(case_for(weight, model), batches):
+    rows, about = [], {"device": device_name(gemm_cases.DEVICE), "method": method_for(gemm_cases.DEVICE)}
+    for weight in arguments.weights or FULL_WEIGHTS[: 2 if arguments.quick else None]:
+        for model in arguments.models or FULL_MODELS[: 1 if arguments.quick else None]:
+            for row in measure(gemm_cases.experts_case_for(weight, SHAPES[model]), batches):
                 rows.append({"model": model, **row})
                 print_row(rows[-1])
+                save(arguments.save, rows, **about, summary=summary(rows))
     print_row(summary(rows))
-    about = {"device": device_name(rivals.DEVICE), "method": method_for(rivals.DEVICE)}
-    save(arguments.save, rows, **about, summary=summary(rows))
 
 
 if __name__ == "__main__":

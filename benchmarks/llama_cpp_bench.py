@@ -1,4 +1,4 @@
-"""llama.cpp as a rival: its own `llama-bench`, on a model of the same shape."""
+"""llama.cpp as a baseline: its own `llama-bench` and `llama-batched-bench`, on a model of the same shape."""
 
 import importlib.util
 import json
@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+TOOLS = "llama-bench", "llama-batched-bench", "llama-quantize"
+
 
 def why_missing() -> str | None:
-    if not (shutil.which("llama-bench") and shutil.which("llama-quantize")):
-        return "llama-bench and llama-quantize are not on PATH"
+    if missing := [tool for tool in TOOLS if not shutil.which(tool)]:
+        return f"PATH lacks {', '.join(missing)}"
     return None if importlib.util.find_spec("gguf") else "the Python package gguf is not installed"
 
 
@@ -61,10 +63,18 @@ def bench(model: Path, prompt_tokens: int, new_tokens: int, threads: int) -> tup
     return prompt["avg_ns"] / 1e9, decode["avg_ns"] / 1e9 / new_tokens
 
 
+def batched_bench(model: Path, num_requests: int, new_tokens: int, threads: int) -> float:
+    """Return the seconds for a step in which each request decodes one token, after a prompt of one."""
+    sizes = "-npp", 1, "-ntg", new_tokens, "-npl", num_requests, "-c", 512 * num_requests
+    output = _run("llama-batched-bench", "-m", model, *sizes, "-t", threads, "-tb", threads, "--output-format", "jsonl")
+    (row,) = (json.loads(line) for line in output.splitlines() if line.startswith("{"))
+    return row["t_tg"] / new_tokens
+
+
 def version() -> str | None:
-    if why_missing() or not shutil.which("llama-cli"):
+    if why_missing():
         return None
-    result = subprocess.run(["llama-cli", "--version"], capture_output=True, text=True)
+    result = subprocess.run(["llama-batched-bench", "--version"], capture_output=True, text=True)
     return next((line for line in result.stderr.splitlines() if line.startswith("version")), None)
 
 

@@ -49,7 +49,7 @@ def main() -> None:
     parser.add_argument("--recipe", default="fp8_block")
     parser.add_argument("--save", type=Path)
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as empty_cache:  # so that the kernel race is counted
+    with tempfile.TemporaryDirectory() as empty_cache:  # so that autotuning is counted
         os.environ["VLLM_CACHE_ROOT"] = empty_cache
         result = measure(arguments.model, arguments.recipe)
     print(result)

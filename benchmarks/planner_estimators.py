@@ -1,4 +1,4 @@
-"""Which estimate of a unit's damage makes the best plan? Each gets the same text, menu and solver.
+"""Which estimate of a unit's sensitivity makes the best plan? Each gets the same text, menu and solver.
 
 The other tools' estimators are written here from their published formulas. It is for small dense models, and reads
 one file: its first half scores, and its second half judges.
@@ -20,12 +20,13 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, kl_div, linear
 from transformers import AutoModelForCausalLM
 
-from vllm_mixedq.kernels.cpu_quantizer import quantize
+from vllm_mixedq.kernels.quantize import quantize
 from vllm_mixedq.numerics.weights import dequantize
-from vllm_mixedq.planner.model import Model
-from vllm_mixedq.planner.planning import plan
-from vllm_mixedq.planner.scores import KL, STRATEGIES, load_scores
-from vllm_mixedq.planner.windows import token_windows
+from vllm_mixedq.planner.data.sample_size import SampleSize
+from vllm_mixedq.planner.data.samples import load_samples
+from vllm_mixedq.planner.model.layerwise import Model
+from vllm_mixedq.planner.scoring.scores import KL, STRATEGIES, load_scores
+from vllm_mixedq.planner.search.run import plan
 from vllm_mixedq.schemes.names import parse_weight
 
 ByMatrix = dict[str, float]
@@ -34,13 +35,13 @@ ByMatrix = dict[str, float]
 class Network:
     """The model in Transformers, with weights that can be moved for a while."""
 
-    def __init__(self, source: str, windows: Tensor) -> None:
+    def __init__(self, source: str, samples: Tensor) -> None:
         self.model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).requires_grad_(False)
-        self.windows = windows
-        units = [unit for unit in Model(source).units if unit.block is not None]
+        self.samples = samples
+        units = [unit for unit in Model(source).units if unit.layer_idx is not None]
         self.units = {unit.name: [matrix.name for matrix in unit.matrices] for unit in units}
-        self.blocks = {matrix.name: unit.block for unit in units for matrix in unit.matrices}
-        self.weights = {name: self.model.get_parameter(f"{name}.weight").requires_grad_() for name in self.blocks}
+        self.layer_idxs = {matrix.name: unit.layer_idx for unit in units for matrix in unit.matrices}
+        self.weights = {name: self.model.get_parameter(f"{name}.weight").requires_grad_() for name in self.layer_idxs}
 
     def errors(self, schemes: Mapping[str, str]) -> dict[str, Tensor]:
         weights = {name: self.weights[name].data for name in schemes}
@@ -55,14 +56,14 @@ class Network:
         for name, values in before.items():
             self.weights[name].data = values
 
-    def log_p(self, window: Tensor) -> Tensor:
-        return self.model(window[None]).logits[0, :-1].log_softmax(-1)
+    def log_p(self, sample: Tensor) -> Tensor:
+        return self.model(sample[None]).logits[0, :-1].log_softmax(-1)
 
-    def task_loss(self, window: Tensor) -> Tensor:
-        return cross_entropy(self.log_p(window), window[1:])
+    def task_loss(self, sample: Tensor) -> Tensor:
+        return cross_entropy(self.log_p(sample), sample[1:])
 
-    def kl(self, window: Tensor, base: Tensor) -> Tensor:
-        return kl_div(self.log_p(window), base, reduction="batchmean", log_target=True)
+    def kl(self, sample: Tensor, base: Tensor) -> Tensor:
+        return kl_div(self.log_p(sample), base, reduction="batchmean", log_target=True)
 
     def gradients(self, losses: Iterator[Tensor]) -> dict[str, Tensor]:
         self.model.zero_grad()
@@ -87,18 +88,18 @@ def diagonal_fisher(network: Network, errors: Mapping[str, Tensor]) -> ByMatrix:
     with ExitStack() as hooks:
         for name in errors:
             hooks.enter_context(network.model.get_submodule(name).register_forward_hook(watch(name)))
-        network.gradients(map(network.task_loss, network.windows))
+        network.gradients(map(network.task_loss, network.samples))
     return totals
 
 
 def aumann_shapley(network: Network, errors: Mapping[str, Tensor]) -> ByMatrix:
     """KL's slope along each matrix's error, at two points on the way to quantizing all. ModelOpt then fits a curve."""
     with torch.no_grad():
-        bases = [network.log_p(window) for window in network.windows]
+        bases = [network.log_p(sample) for sample in network.samples]
     totals = dict.fromkeys(errors, 0.0)
     for share in (0.25, 0.75):
         with network.moved(errors, share):
-            for name, gradient in network.gradients(map(network.kl, network.windows, bases)).items():
+            for name, gradient in network.gradients(map(network.kl, network.samples, bases)).items():
                 totals[name] += (gradient * errors[name]).sum().item()
     return totals
 
@@ -106,7 +107,7 @@ def aumann_shapley(network: Network, errors: Mapping[str, Tensor]) -> ByMatrix:
 def absolute_first_order(network: Network, errors: Mapping[str, Tensor]) -> ByMatrix:
     """AutoRound's: each weight's error times the task loss's gradient in the quantized model, in magnitude."""
     with network.moved(errors):
-        gradients = network.gradients(map(network.task_loss, network.windows))
+        gradients = network.gradients(map(network.task_loss, network.samples))
     return {name: (gradients[name] * error).abs().sum().item() for name, error in errors.items()}
 
 
@@ -114,7 +115,11 @@ def weighted_mse(network: Network, errors: Mapping[str, Tensor]) -> ByMatrix:
     """llm-compressor's, with no data: mean squared error, by a rule for size, depth and kind."""
 
     def weight_of(name: str) -> float:
-        return math.log(errors[name].numel() + 1) * (1 + 0.05 * network.blocks[name]) * (1.2 if "attn" in name else 0.9)
+        return (
+            math.log(errors[name].numel() + 1)
+            * (1 + 0.05 * network.layer_idxs[name])
+            * (1.2 if "attn" in name else 0.9)
+        )
 
     return {name: weight_of(name) * error.square().mean().item() for name, error in errors.items()}
 
@@ -126,17 +131,17 @@ def write_scores(network: Network, estimator: Callable[..., ByMatrix], path: Pat
     """Put the estimator's figures in place of those in a file of scores, so that `plan` solves for them."""
     scores = load_scores(path, "", json.loads(path.read_text())["fingerprint"])
     for scheme in RIVAL_MENU.split(","):
-        damage = estimator(network, network.errors(dict.fromkeys(network.weights, scheme)))
+        sensitivity = estimator(network, network.errors(dict.fromkeys(network.weights, scheme)))
         for unit, names in network.units.items():
-            scores.damage[unit][f"{scheme} rtn"] = max(0.0, sum(damage[name] for name in names))
+            scores.sensitivity[unit][f"{scheme} rtn"] = max(0.0, sum(sensitivity[name] for name in names))
     scores.save(path)
 
 
 @torch.no_grad()
-def judge(network: Network, schemes: Mapping[str, str], windows: Tensor, bases: list[Tensor]) -> dict[str, float]:
+def judge(network: Network, schemes: Mapping[str, str], samples: Tensor, bases: list[Tensor]) -> dict[str, float]:
     by_matrix = {name: schemes[unit] for unit, names in network.units.items() for name in names}
     with network.moved(network.errors(by_matrix)):
-        kls = [kl.item() for kl in map(network.kl, windows, bases)]
+        kls = [kl.item() for kl in map(network.kl, samples, bases)]
     return {"kl": round(statistics.mean(kls), 5), "kl_se": round(statistics.stdev(kls) / len(kls) ** 0.5, 5)}
 
 
@@ -154,11 +159,11 @@ def main() -> None:
         first, second, scores = (Path(folder, name) for name in ("first.txt", "second.txt", "scores.json"))
         first.write_text(text[: len(text) // 2], "utf-8")
         second.write_text(text[len(text) // 2 :], "utf-8")
-        network = Network(options.model, token_windows(options.model, first, count, length))
-        windows = token_windows(options.model, second, 2 * count, length)
+        network = Network(options.model, load_samples(Model(options.model), first, SampleSize(count, length)))
+        samples = load_samples(Model(options.model), second, SampleSize(2 * count, length))
         with torch.no_grad():
-            bases = [network.log_p(window) for window in windows]
-        with_text = {"data": first, "windows": count, "length": length, "scores": scores}
+            bases = [network.log_p(sample) for sample in samples]
+        with_text = {"data": first, "num_calibration_samples": count, "max_seq_length": length, "scores": scores}
         for estimator in (*STRATEGIES, *OTHERS):
             name = estimator if isinstance(estimator, str) else estimator.__name__
             if callable(estimator):
@@ -166,7 +171,7 @@ def main() -> None:
             settings = with_text if estimator == KL or callable(estimator) else {"strategy": name}
             for bits in options.bits:
                 schemes = plan(options.model, bits=bits, menu=RIVAL_MENU, target="cpu", **settings).schemes
-                rows.append({"estimator": name, "budget": bits, **judge(network, schemes, windows, bases)})
+                rows.append({"estimator": name, "budget": bits, **judge(network, schemes, samples, bases)})
                 print_row(rows[-1])
     save(options.save, rows, model=options.model, shape=options.shape)
 

@@ -15,12 +15,15 @@ from typing import Any
 import torch
 from common import SMOLLM2, figure, print_row, save
 
-from vllm_mixedq.planner import evaluation, sizes
-from vllm_mixedq.planner.export import quantize
-from vllm_mixedq.planner.model import Model
-from vllm_mixedq.planner.planning import plan
+from vllm_mixedq.planner.data.sample_size import SampleSize
+from vllm_mixedq.planner.data.samples import load_samples
+from vllm_mixedq.planner.export.run import quantize
+from vllm_mixedq.planner.model import forward, sizes
+from vllm_mixedq.planner.model.layerwise import Model
+from vllm_mixedq.planner.search.run import plan
 from vllm_mixedq.recipes.parsing import load_recipe
 from vllm_mixedq.schemes.targets import CPU
+from vllm_mixedq.utils.output import atomic_write
 
 ROWS = {
     "rtn": "round to nearest, the rival's menu",
@@ -68,7 +71,7 @@ class Study:
         path = self.folder / f"{row}-{bits}-{kind}-{digest(b''.join(map(Path.read_bytes, sources)))}.json"
         if not path.exists() and row in self.options.rows:
             model, facts = self.quantized(row, bits)
-            kls = self.kl_of_windows(model, kind)
+            kls = self.kl_by_sample(model, kind)
             facts |= {"bits": sizes.bits_per_weight(model, model.plans), "kl": statistics.mean(kls)}
             facts["kl_se"] = statistics.stdev(kls) / len(kls) ** 0.5
             rounded = {key: round(value, 5) for key, value in facts.items()}
@@ -100,23 +103,22 @@ class Study:
         return model, facts
 
     @torch.no_grad()
-    def kl_of_windows(self, model: Model, kind: str) -> list[float]:
+    def kl_by_sample(self, model: Model, kind: str) -> list[float]:
         """As `mixedq eval` does, but the base model runs once for each text."""
         count, length = self.options.held_out_shape
         count = count if kind == "prose" else max(2, count // 2)
-        tokens = evaluation.windows_for(self.base, self.texts[kind], count, length)
+        tokens = load_samples(self.base, self.texts[kind], SampleSize(count, length))
         path = self.folder / f"base-{digest(tokens.numpy().tobytes())}.pt"
         if not path.exists():
-            partial = path.with_suffix(f".{time.time_ns()}")
-            torch.save(evaluation.last_hidden_states(self.base, tokens, "Running the base model"), partial)
-            partial.replace(path)
-        hidden, kls = evaluation.last_hidden_states(model, tokens, "Running the quantized model"), []
+            with atomic_write(path) as partial:
+                torch.save(forward.last_hidden_states(self.base, tokens, "Running the base model"), partial)
+        hidden, kls = forward.last_hidden_states(model, tokens, "Running the quantized model"), []
         with self.base.loaded(None), model.loaded(None):
-            for base_window, window in zip(torch.load(path), hidden, strict=True):
+            for base_sample, sample in zip(torch.load(path), hidden, strict=True):
                 total = 0.0
-                for run in evaluation.token_runs(model, length - 1):
-                    log_p = evaluation.log_probabilities(self.base, base_window[run])
-                    log_q = evaluation.log_probabilities(model, window[run])
+                for run in forward.position_slices(model, length - 1):
+                    log_p = forward.log_probabilities(self.base, base_sample[run])
+                    log_q = forward.log_probabilities(model, sample[run])
                     total += log_q.neg_().add_(log_p).mul_(log_p.exp_()).sum().item()
                 kls.append(total / (length - 1))
         return kls

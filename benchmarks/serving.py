@@ -39,19 +39,19 @@ def main() -> None:
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 16, 128])
     parser.add_argument("--save", type=Path, help="a JSON file; the plot goes beside it")
     arguments, others = parser.parse_known_args()
-    rivals = {
+    candidates = {
         "stock": ["--quantization", arguments.stock],
         "mixedq": ["--quantization", "mixedq", "--hf-overrides.mixedq", arguments.recipe],
     }
     rows = []
     for batch in arguments.batches:
         shared = ["--model", arguments.model, "--batch-size", str(batch), *others]
-        seconds = {f"{name}_seconds": round(median_latency([*shared, *flags]), 4) for name, flags in rivals.items()}
+        seconds = {f"{name}_seconds": round(median_latency([*shared, *flags]), 4) for name, flags in candidates.items()}
         rows.append(
             {"batch": batch, **seconds, "speedup": round(seconds["stock_seconds"] / seconds["mixedq_seconds"], 3)}
         )
         print_row(rows[-1])
-    save(arguments.save, rows, model=arguments.model, recipe=arguments.recipe, stock=arguments.stock, flags=others)
+        save(arguments.save, rows, model=arguments.model, recipe=arguments.recipe, stock=arguments.stock, flags=others)
     if pyplot := figure(arguments.save):
         _, axes = pyplot.subplots(layout="constrained")
         axes.bar([str(row["batch"]) for row in rows], [row["speedup"] for row in rows])

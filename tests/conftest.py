@@ -5,6 +5,9 @@ import os
 import shutil
 import tempfile
 
+# These need a GPU, and run only when they are named, as `make test-gpu` does.
+collect_ignore = ["gpu"]
+
 _cache_root = tempfile.mkdtemp(prefix="mixedq-tests-")
 atexit.register(shutil.rmtree, _cache_root, ignore_errors=True)
 

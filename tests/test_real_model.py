@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,7 +11,10 @@ import pytest
 
 from tests.support.engines import start_engine
 from tests.support.mixedq import built_layers
-from tests.support.processes import QUESTION, SMOLLM2, running_server, user_environment
+from tests.support.processes import QUESTION, SMOLLM2, mixedq_gauges, running_server, user_environment
+from vllm_mixedq import explain
+from vllm_mixedq.engine.metrics import recipe_hash
+from vllm_mixedq.recipes.parsing import load_recipe
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -63,6 +67,22 @@ def test_the_server_logs_what_it_runs(server):
     assert ["fp8_block", "none", "cpu", "84"] in rows and ["fp8_channel", "none", "cpu", "28"] in rows
 
 
+def test_metrics_name_the_recipe_its_bits_and_its_kernels(server):
+    gauges = mixedq_gauges(server[0])
+    ((labels, value),) = gauges.pop("recipe_info")
+    assert value == 1 and labels.pop("served_by") == "mixedq"
+    assert labels == {"model_name": SMOLLM2, "recipe_hash": recipe_hash(load_recipe(EXAMPLES / "mixed.yaml"))}
+
+    layers = explain(SMOLLM2, EXAMPLES / "mixed.yaml").layers
+    kernels = {own.pop("kernel"): count for own, count in gauges["kernel_layers"]}
+    assert kernels == Counter(layer.kernel for layer in layers) and kernels["cpu"] == 84 + 28
+    assert gauges["fallback_layers"] == [(labels, len({layer.name for layer in layers if layer.fallbacks}))]
+    num_weights = 30 * 576 * (576 + 192 + 192 + 576 + 3 * 1536)
+    num_bytes = sum(layer.bytes for layer in layers if ".layers." in layer.name)
+    assert gauges["bits_per_weight"] == [(labels, pytest.approx(8 * num_bytes / num_weights))]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_offline_with_a_worker_process(method, tmp_path):
     (tmp_path / "script.py").write_text(OFFLINE)
@@ -74,6 +94,7 @@ def test_offline_with_a_worker_process(method, tmp_path):
     assert len(answers) == 8 and all("Paris" in answer for answer in answers)
 
 
+@pytest.mark.slow
 def test_many_schemes_and_a_split_qkv():
     from vllm import SamplingParams
 

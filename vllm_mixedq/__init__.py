@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from vllm_mixedq.errors import CheckpointError, MixedqError, RecipeError, UnsupportedError
 
 if TYPE_CHECKING:
-    from vllm_mixedq.engine.explain import explain
-    from vllm_mixedq.kernels.module import QuantizedLinear, quantize_linear
+    from vllm_mixedq.engine.tools.explain import explain
+    from vllm_mixedq.kernels.layers.quantized_linear import QuantizedLinear, quantize_linear
     from vllm_mixedq.planner.evaluation import Evaluation, evaluate
-    from vllm_mixedq.planner.export import Export, quantize
-    from vllm_mixedq.planner.planning import Plan, plan
+    from vllm_mixedq.planner.export.run import Export, quantize
+    from vllm_mixedq.planner.search.run import Plan, plan
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,21 +34,21 @@ __all__ = [
 ]
 
 _LAZY_NAMES = {
-    "explain": "engine.explain",
+    "explain": "engine.tools.explain",
     "Evaluation": "planner.evaluation",
     "evaluate": "planner.evaluation",
-    "Export": "planner.export",
-    "quantize": "planner.export",
-    "Plan": "planner.planning",
-    "plan": "planner.planning",
-    "QuantizedLinear": "kernels.module",
-    "quantize_linear": "kernels.module",
+    "Export": "planner.export.run",
+    "quantize": "planner.export.run",
+    "Plan": "planner.search.run",
+    "plan": "planner.search.run",
+    "QuantizedLinear": "kernels.layers.quantized_linear",
+    "quantize_linear": "kernels.layers.quantized_linear",
 }
 
 
 def register() -> None:
     """Make `--quantization mixedq` known to vLLM, which calls this through an entry point."""
-    importlib.import_module("vllm_mixedq.engine.config")
+    importlib.import_module("vllm_mixedq.engine.compat.registration").register()
 
 
 def __getattr__(name: str) -> Any:

@@ -27,7 +27,7 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that text from a file cannot drive a terminal or forge a log line."""
+    """Return `text` with control characters escaped, so that it cannot drive a terminal or forge a log line."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 

@@ -29,7 +29,7 @@ struct InputRow {
     const int64_t count = segment.end - segment.begin;
     if (count != segment.width || problem.x_dtype != kBfloat16) return read_any(segment, values);
     const uint16_t* from = static_cast<const uint16_t*>(problem.x) + offset + segment.begin;
-    for (int64_t i = 0; i < count / kLanes; ++i) values[i] = Floats(Uints(load_words(from + i * kLanes)) << 16);
+    for_each_vector(count, [&](int64_t i) MIXEDQ_LAMBDA { values[i] = load_bfloat16(from + i * kLanes); });
   }
 
   __attribute__((noinline)) void read_any(const Segment& segment, Floats* values) const {
@@ -57,9 +57,12 @@ struct Stretch {
 
 MIXEDQ_INLINE Ints largest_by_lane(const Floats* values, int64_t width) {
   Ints largest{};
-  for (int64_t i = 0; i < width / kLanes; ++i) largest = maximum(largest, magnitude_bits(values[i]));
+  for_each_vector(width, [&](int64_t i) MIXEDQ_LAMBDA { largest = maximum(largest, magnitude_bits(values[i])); });
   return largest;
 }
+
+// Zeros can have any scale. A tiny one times a weight's would be subnormal, which is slow on Intel CPUs.
+constexpr float kScaleOfZeros = 1;
 
 // As numerics has it. A row that is not finite gets NaN, and so do its outputs.
 inline float int8_scale_of(const InputRow& row, const Plan& plan) {
@@ -70,6 +73,7 @@ inline float int8_scale_of(const InputRow& row, const Plan& plan) {
     by_lane = maximum(by_lane, largest_by_lane(values, plan.segments[i].width));
   }
   const int32_t largest = largest_lane(by_lane);
+  if (largest == 0) return kScaleOfZeros;
   const float scale = largest < kInfinityBits ? bits_as<float>(largest) / 127 : __builtin_nanf("");
   return scale < 0x1p-126f ? 0x1p-126f : scale;
 }
@@ -101,22 +105,27 @@ struct FloatArithmetic : Defaults {
 };
 
 // x as 16-bit integers, with a power of two for each segment. That is exact for a bf16 value within 2^7 of the
-// segment's largest, and the rest move by at most 2^-15 of the largest. A second digit makes that 2^-29.
+// segment's largest, and the rest move by about 2^-15 of it at most. A second digit makes that 2^-29.
 struct WordArithmetic : Defaults {
   using Operand = int16_t;
   using Vector = Ints;
   static constexpr bool kIsInteger = true, kScalesInput = true;
   static constexpr int kTileRows = kIntegerTileRows, kDigitBits = 14;
+  // No operand is larger than this, which is the most that a bf16 value becomes.
+  static constexpr int kLargest = 255 << 7;
 
   static MIXEDQ_INLINE Ints dot(Ints sum, Ints weights, const int16_t* x) {
     return dot_words(sum, weights, broadcast(load<int32_t>(x)));
   }
 
+  template <int... kLane>
+  static MIXEDQ_INLINE LaneWords middles_swapped(LaneWords words, std::integer_sequence<int, kLane...>) {
+    return MIXEDQ_SHUFFLE(words, words, (kLane ^ (kLane + 1) / 2 % 2 * 3)...);
+  }
+
   // A lane's even bytes are columns 0 and 2 of a step, and its odd bytes are 1 and 3.
   static MIXEDQ_INLINE void store_in_step_order(int16_t* to, Ints values) {
-    typedef uint64_t Steps __attribute__((vector_size(sizeof(LaneWords))));
-    const Steps steps = Steps(to_words(values)), swap = (steps ^ (steps >> 16)) & 0xFFFF0000;
-    store(to, steps ^ swap ^ (swap << 16));
+    store(to, middles_swapped(to_words(values), std::make_integer_sequence<int, kLanes>{}));
   }
 
   static void pack(const InputRow& row, const Stretch<int16_t> to) {
@@ -127,21 +136,37 @@ struct WordArithmetic : Defaults {
       row.read(to.segments[i], values[i]);
       by_lane[i] = largest_by_lane(values[i], to.segments[i].width);
     }
-    const Ints exponents = maximum(largest_of_each(by_lane) >> 23, broadcast(2 * kDigitBits + 1));
-    Floats scales = exponents == 255 ? broadcast(__builtin_nanf("")) : Floats((exponents - kDigitBits) << 23);
+    const Ints largest = largest_of_each(by_lane);
+    // A mantissa above bf16's largest carries into the exponent.
+    const Ints exponents = maximum(Ints((Uints(largest) + 0xFFFF) >> 23), broadcast(2 * kDigitBits + 1));
+    Floats scales = largest >= kInfinityBits ? broadcast(__builtin_nanf("")) : Floats((exponents - kDigitBits) << 23);
+    scales = largest == 0 ? broadcast(kScaleOfZeros) : scales;
     if (row.problem.rounds_to_int8) scales = broadcast(row.int8_scale);
+    const bool is_plain = to.num_digits == 1 && !row.problem.rounds_to_int8;
     for (int digit = 0; digit < to.num_digits; ++digit, scales /= 1 << kDigitBits) {
+      const Floats inverses = 1 / scales;
       for (int i = 0; i < to.count; ++i) {
-        const Floats scale = broadcast(scales[i]);
-        int16_t* operands = to.operands(i, digit);
-        Ints sum{};
-        for (Floats *value = values[i], *end = value + to.segments[i].width / kLanes; value < end; ++value) {
-          const Ints whole = clamped(rounded(*value / scale), INT16_MAX);
-          store_in_step_order(operands, whole);
-          operands += kLanes, sum += whole;
-          if (to.num_digits > 1) *value -= to_floats(whole) * scale;
+        const Floats scale = broadcast(scales[i]), inverse = broadcast(inverses[i]);
+        const auto round_each = [&](auto whole_of) MIXEDQ_LAMBDA {
+          int16_t* operands = to.operands(i, digit);
+          Uints sum{};
+          for_each_vector(to.segments[i].width, [&](int64_t vector) MIXEDQ_LAMBDA {
+            const Ints whole = whole_of(values[i][vector]);
+            store_in_step_order(operands + vector * kLanes, whole);
+            sum += Uints(whole);
+          });
+          // What is not finite rounds to anything, and must not overflow the sums that follow.
+          by_lane[i] = scales[i] == scales[i] ? Ints(sum) : Ints{};
+        };
+        if (is_plain) {
+          round_each([&](Floats value) MIXEDQ_LAMBDA { return rounded(value * inverse); });
+        } else {
+          round_each([&](Floats& value) MIXEDQ_LAMBDA {
+            const Ints whole = clamped(rounded(value / scale), kLargest);
+            value -= to_floats(whole) * scale;
+            return whole;
+          });
         }
-        by_lane[i] = sum;
       }
       const Ints sums = sum_of_each(by_lane);
       for (int i = 0; i < to.count; ++i) to.note(i, digit) = {scales[i], sums[i]};

@@ -32,6 +32,13 @@ MIXEDQ_INLINE void store(void* address, T value) {
   std::memcpy(address, &value, sizeof value);
 }
 
+// The lanes at these constant indices, of two vectors of integers laid end to end.
+#ifdef __clang__
+#define MIXEDQ_SHUFFLE(first, second, ...) __builtin_shufflevector(first, second, __VA_ARGS__)
+#else
+#define MIXEDQ_SHUFFLE(first, second, ...) __builtin_shuffle(first, second, decltype(first){__VA_ARGS__})
+#endif
+
 // The value of a finite code of a narrow floating-point type.
 constexpr float float_value(int code, int bits, int exponent_bits) {
   const int mantissa_bits = bits - 1 - exponent_bits, bias = (1 << (exponent_bits - 1)) - 1;

@@ -16,39 +16,46 @@ namespace {
 template <int kBits>
 struct Field {
   static constexpr int kMask = (1 << kBits) - 1;
-  const int step, line = step * kBits / 8, shift = step * kBits % 8;
-
-  MIXEDQ_INLINE bool straddles() const { return 8 % kBits && shift + kBits > 8; }
+  const int step;
 
   // A code in each byte.
   MIXEDQ_INLINE Words bytes(const uint8_t* unit) const {
-    const Words low = load<Words>(unit + line * kLineBytes) >> shift;
-    if (!straddles()) return low & uint16_t{kMask * 0x101};
-    const Words high = load<Words>(unit + (line + 1) * kLineBytes) << (8 - shift);
-    const int low_mask = 0xFF >> shift;
-    return (low & uint16_t(low_mask * 0x101)) | (high & uint16_t((kMask - low_mask) * 0x101));
+    Words codes{};
+    MIXEDQ_EACH(bit, 8 % kBits ? kBits : 1) {
+      const Piece piece = piece_at(kBits, step, bit);
+      if (!piece.width) continue;
+      const Words line = load<Words>(unit + piece.line * kLineBytes);
+      const int shift = piece.shift - bit;
+      const uint16_t mask = (((1 << piece.width) - 1) << piece.shift) * 0x101, shifted_mask = mask >> shift;
+      // Masking first needs fewer constants. But AVX-512 has registers to spare, and masks and merges in one step.
+      codes |= kVectorBytes == 64 ? (line >> shift) & shifted_mask : (line & mask) >> shift;
+    }
+    return codes;
   }
 
   // The codes of the even or of the odd bytes, one in each word.
   MIXEDQ_INLINE Words words(const uint8_t* unit, int odd) const {
-    if (straddles()) return odd ? bytes(unit) >> 8 : bytes(unit) & 0xFF;
-    const Words shifted = load<Words>(unit + line * kLineBytes) >> (shift + 8 * odd);
-    return odd && shift + kBits == 8 ? shifted : shifted & uint16_t{kMask};
+    const Piece piece = piece_at(kBits, step, 0);
+    if (piece.width < kBits) return odd ? bytes(unit) >> 8 : bytes(unit) & 0xFF;
+    const Words shifted = load<Words>(unit + piece.line * kLineBytes) >> (piece.shift + 8 * odd);
+    return odd && piece.shift + kBits == 8 ? shifted : shifted & uint16_t{kMask};
   }
 };
 
 template <class Arithmetic_, int kBits_>
 struct IntegerDecoder {
   using Arithmetic = Arithmetic_;
-  static constexpr int kBits = kBits_, kZero = 1 << (kBits - 1);
+  static constexpr int kBits = kBits_, kZero = 1 << (kBits - 1), kLargest = (1 << kBits) - 1;
   static constexpr float kGain = 1;
+
+  static MIXEDQ_INLINE Words bytes(const uint8_t* codes, int step) { return Field<kBits>{step}.bytes(codes); }
 
   template <class Use>
   static MIXEDQ_INLINE void decode(const uint8_t* unit, int step, Use use) {
     MIXEDQ_EACH(vector, kPanelVectors) {
       const uint8_t* codes = unit + vector * kVectorBytes;
       if constexpr (sizeof(typename Arithmetic::Operand) == 1) {
-        use(0, vector, Ints(Field<kBits>{step}.bytes(codes)));
+        use(0, vector, Ints(bytes(codes, step)));
       } else {
         use(0, vector, Ints(Field<kBits>{step}.words(codes, 0)));
         use(2, vector, Ints(Field<kBits>{step}.words(codes, 1)));
@@ -60,19 +67,23 @@ struct IntegerDecoder {
 template <class Arithmetic_>
 struct Fp4Decoder {
   using Arithmetic = Arithmetic_;
-  static constexpr int kBits = 4, kZero = 12;
+  static constexpr int kBits = 4, kZero = 12, kLargest = 24;
   static constexpr float kGain = 0.5f;
   static constexpr uint8_t kTwiceTheValuePlusZero[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
+  static MIXEDQ_INLINE Words bytes(const uint8_t* codes, int step) {
+    return look_up(kTwiceTheValuePlusZero, Field<4>{step}.bytes(codes));
+  }
 
   template <class Use>
   static MIXEDQ_INLINE void decode(const uint8_t* unit, int step, Use use) {
     MIXEDQ_EACH(vector, kPanelVectors) {
-      const Words bytes = look_up(kTwiceTheValuePlusZero, Field<4>{step}.bytes(unit + vector * kVectorBytes));
+      const Words values = bytes(unit + vector * kVectorBytes, step);
       if constexpr (sizeof(typename Arithmetic::Operand) == 1) {
-        use(0, vector, Ints(bytes));
+        use(0, vector, Ints(values));
       } else {
-        use(0, vector, Ints(bytes & 0xFF));
-        use(2, vector, Ints(bytes >> 8));
+        use(0, vector, Ints(values & 0xFF));
+        use(2, vector, Ints(values >> 8));
       }
     }
   }

@@ -2,6 +2,7 @@
 #include "isa_avx2.h"
 
 #include "gemm.h"
+#include "gemv.h"
 #include "quantizer.h"
 
 namespace mixedq {

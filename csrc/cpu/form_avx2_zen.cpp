@@ -3,6 +3,7 @@
 #include "isa_avx2.h"
 
 #include "gemm.h"
+#include "gemv.h"
 
 namespace mixedq {
 namespace {
@@ -43,12 +44,12 @@ struct LiftedDecoder {
   static MIXEDQ_INLINE void decode(const uint8_t* unit, int step, Use use) {
     MIXEDQ_EACH(part, kPanelVectors) {
       const Uints codes = Uints(Field<kBits>{step}.bytes(unit + part * kVectorBytes)) << (8 - kBits);
-      MIXEDQ_EACH(odd_row, 2) {
-        const Ints pairs = Ints(odd_row ? codes : codes << 16);
-        // This product picks the third byte, extends its sign and shifts it, all at once.
-        const Ints first = Ints(_mm256_maddubs_epi16(_mm256_set1_epi32(1 << (24 - kGap)), __m256i(pairs)));
-        use(part / 2 * 2, part % 2 * 2 + odd_row, Floats(first & kFields));
-        use(part / 2 * 2 + 1, part % 2 * 2 + odd_row, Floats((pairs >> kGap) & kFields));
+      // This product picks each word's low byte, extends its sign and shifts it, all at once.
+      const Uints first = Uints(_mm256_maddubs_epi16(_mm256_set1_epi16(1 << (8 - kGap)), __m256i(codes)));
+      const Uints second = Uints(SignedWords(codes) >> kGap);
+      MIXEDQ_EACH(col, 2) {
+        use(part / 2 * 2 + col, part % 2 * 2, Floats(Ints((col ? second : first) << 16) & kFields));
+        use(part / 2 * 2 + col, part % 2 * 2 + 1, Floats(Ints(col ? second : first) & kFields));
       }
     }
   }

@@ -9,7 +9,9 @@ namespace {
 
 // Below this many multiply-adds or packed values, waking another thread costs more than it saves.
 constexpr int64_t kTaskProducts = 1 << 16;
-constexpr int64_t kTaskValues = 1 << 13;
+constexpr int64_t kTaskValues = 1 << 14;
+// With fewer panels than this for each thread, pairs of them are too coarse to share evenly.
+constexpr int64_t kPanelsWorthPairing = 8;
 
 // A program can have x86 read subnormal numbers as zeros, as `torch.set_flush_denormal` does. Some weights are such.
 struct SubnormalsKept {
@@ -25,13 +27,24 @@ struct SubnormalsKept {
 #endif
 };
 
+// A form with `kHasGemv` includes gemv.h, which defines it.
+template <class Decoder>
+struct Gemv;
+
+// The parts of a multiplication that depend on the decoder. Those of gemv.h are null where it is not used.
+struct Microkernels {
+  void (*multiply)(const PanelJob& job);
+  void (*prepare_one_row)(void* x, int64_t count);
+  void (*multiply_one_row)(const PanelJob* jobs, int num_jobs);
+};
+
 template <class Arithmetic>
 struct Gemm {
   using Operand = typename Arithmetic::Operand;
 
   const Weight& weight;
   const Problem& problem;
-  void (*const multiply_panel)(const PanelJob&);
+  const Microkernels kernels;
   const float gain;
   // Rows of packed x for each pair. A float32 result needs more than 16 bits of x.
   const int num_digits = Arithmetic::kIsInteger && !problem.rounds_to_int8 && problem.out_dtype == kFloat32 ? 2 : 1;
@@ -47,11 +60,22 @@ struct Gemm {
             for_each_item(runtime, plan.num_places, pack_grain, [&](int64_t place) { pack(place); })) {
       return status;
     }
-    const int64_t grain = ceil_div(kTaskProducts, plan.num_places / plan.num_batches * kPanelRows * weight.cols);
-    return for_each_item(runtime, plan.num_batches * num_panels, grain,
-                         [&](int64_t item) { multiply(plan.batches[item / num_panels], item % num_panels); });
+    const int64_t mean_count = plan.num_places / plan.num_batches;
+    const bool pairs_panels = kHasGemv && mean_count * num_digits == 1 &&
+                              plan.num_batches * num_panels >= kPanelsWorthPairing * runtime.num_threads;
+    // Where panels are paired, each half of the weight is a stream.
+    const int64_t num_items = pairs_panels ? ceil_div(num_panels, 2) : num_panels;
+    const int64_t grain = ceil_div(kTaskProducts, mean_count * (pairs_panels ? 2 : 1) * kPanelRows * weight.cols);
+    return for_each_item(runtime, plan.num_batches * num_items, grain, [&](int64_t item) {
+      [[maybe_unused]] const SubnormalsKept kept;
+      const Batch& batch = plan.batches[item / num_items];
+      const int64_t first = item % num_items, second = first + num_items;
+      if (is_one_row(batch)) return multiply_one_row(batch, first, second < num_panels ? second : first);
+      for (int64_t panel = first; panel < num_panels; panel += num_items) multiply(batch, panel);
+    });
   }
 
+  bool is_one_row(const Batch& batch) const { return kHasGemv && batch.count * num_digits == 1; }
   Operand* x_of(const Batch& batch) const { return x.items + batch.first * num_digits * plan.total_width; }
   Note* notes_of(const Batch& batch) const { return notes.items + batch.first * num_digits * plan.num_segments; }
 
@@ -65,27 +89,41 @@ struct Gemm {
       Note* first_notes = notes_of(batch) + first * num_rows;
       Arithmetic::pack(input, {&plan.segments[first], count, num_digits, x_of(batch), first_notes, row, num_rows});
     }
+    if (is_one_row(batch)) kernels.prepare_one_row(x_of(batch), plan.total_width);
+  }
+
+  MIXEDQ_INLINE PanelJob job_of(const Batch& batch, int64_t panel, int64_t num_rows, PanelSums* sums) const {
+    std::memset(sums, 0, num_rows * sizeof(PanelSums));
+    const PanelUnits units(weight, batch.expert, panel);
+    const bool has_zeros = weight.zeros != nullptr;
+    return {plan, units, {weight, batch.expert, panel}, has_zeros, x_of(batch), notes_of(batch), num_rows, sums};
   }
 
   void multiply(const Batch& batch, int64_t panel) const {
-    [[maybe_unused]] const SubnormalsKept kept;
     PanelSums sums[kBatchRows];
-    const int64_t num_rows = batch.count * num_digits;
-    std::memset(sums, 0, num_rows * sizeof(PanelSums));
-    const PanelUnits units(weight, batch.expert, panel);
-    const PanelScales scales(weight, batch.expert, panel);
-    multiply_panel({plan, units, scales, weight.zeros != nullptr, x_of(batch), notes_of(batch), num_rows, sums});
+    kernels.multiply(job_of(batch, panel, batch.count * num_digits, sums));
     write(batch, panel * kPanelRows, sums);
+  }
+
+  // Two panels, or one if they are the same.
+  void multiply_one_row(const Batch& batch, int64_t first, int64_t second) const {
+    PanelSums sums[2];
+    const PanelJob jobs[] = {job_of(batch, first, 1, sums), job_of(batch, second, 1, sums + 1)};
+    kernels.multiply_one_row(jobs, first == second ? 1 : 2);
+    write(batch, first * kPanelRows, sums);
+    if (first != second) write(batch, second * kPanelRows, sums + 1);
   }
 
   void write(const Batch& batch, int64_t first_row, PanelSums* sums) const {
     const int64_t count = smaller(kPanelRows, weight.rows - first_row);
-    PanelSums bias = {}, gains;
+    PanelSums bias, gains;
+    MIXEDQ_EACH(vector, kPanelVectors) {
+      bias[vector] = Floats{}, gains[vector] = broadcast(gain);
+    }
     if (problem.bias) {
       widen(problem.bias, batch.expert * weight.rows + first_row, problem.out_dtype, count,
             reinterpret_cast<float*>(bias));
     }
-    for (Floats& each : gains) each = broadcast(gain);
     if (weight.global_scales) {
       const int64_t run = weight.rows / weight.num_global_scales;
       const float* scale = weight.global_scales + batch.expert * weight.num_global_scales + first_row / run;
@@ -94,23 +132,32 @@ struct Gemm {
         gains[row / kLanes][row % kLanes] = gain * *scale;
       }
     }
+    const bool is_usual = count == kPanelRows && problem.out_dtype == kBfloat16;
     for (int64_t i = 0; i < batch.count; ++i, sums += num_digits) {
-      const int64_t pair = plan.order[batch.first + i].pair;
+      const int64_t pair = plan.order[batch.first + i].pair, offset = pair * problem.out_stride + first_row;
       const float pair_scale = problem.pair_scales ? problem.pair_scales[pair] : 1;
-      for (int vector = 0; vector < kPanelVectors; ++vector) {
+      MIXEDQ_EACH(vector, kPanelVectors) {
         const Floats sum = num_digits == 1 ? sums[0][vector] : sums[0][vector] + sums[1][vector];
-        sums[0][vector] = fma(sum, gains[vector], bias[vector]) * pair_scale;
+        const Floats result = fma(sum, gains[vector], bias[vector]) * pair_scale;
+        if (is_usual) {
+          store(static_cast<uint16_t*>(problem.out) + offset + vector * kLanes, to_words(bfloat16_bits(result)));
+        } else {
+          sums[0][vector] = result;
+        }
       }
-      narrow(reinterpret_cast<float*>(sums), count, problem.out, pair * problem.out_stride + first_row,
-             problem.out_dtype);
+      if (!is_usual) narrow(reinterpret_cast<float*>(sums), count, problem.out, offset, problem.out_dtype);
     }
   }
 };
 
 template <class Decoder>
 Status multiply_with(const Runtime& runtime, const Weight& weight, const Problem& problem) {
-  return Gemm<typename Decoder::Arithmetic>{weight, problem, Microkernel<Decoder>::multiply, Decoder::kGain}.run(
-      runtime);
+  Microkernels kernels{Microkernel<Decoder>::multiply};
+  if constexpr (kHasGemv) {
+    kernels.prepare_one_row = Gemv<Decoder>::prepare;
+    kernels.multiply_one_row = Gemv<Decoder>::multiply;
+  }
+  return Gemm<typename Decoder::Arithmetic>{weight, problem, kernels, Decoder::kGain}.run(runtime);
 }
 
 template <template <int, int> class Decoder>

@@ -10,13 +10,10 @@ namespace mixedq {
 namespace {
 
 constexpr int kFusedRows = 2, kIntegerTileRows = 4, kFloatTileRows = 6;
-constexpr bool kMultipliesBytes = true, kHasVnni = false;
+constexpr bool kMultipliesBytes = true, kHasVnni = false, kHasGemv = true;
 
 // Left alone, the compiler regroups a chain of integer sums into a tree that does not fit in the registers.
-MIXEDQ_INLINE Ints in_order(__m256i sum) {
-  asm("" : "+x"(sum));
-  return Ints(sum);
-}
+MIXEDQ_INLINE Ints in_order(__m256i sum) { return Ints(in_register(sum)); }
 
 MIXEDQ_INLINE Floats fma(Floats first, Floats second, Floats sum) { return _mm256_fmadd_ps(first, second, sum); }
 
@@ -32,7 +29,16 @@ MIXEDQ_INLINE Words look_up(const uint8_t (&table)[16], Words indices) {
   return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(indices)));
 }
 
-MIXEDQ_INLINE Ints load_words(const void* from) { return Ints(_mm256_cvtepu16_epi32(load<__m128i>(from))); }
+MIXEDQ_INLINE Words permuted(Words bytes, const uint8_t (&order)[16]) {
+  return Words(_mm256_shuffle_epi8(__m256i(bytes), _mm256_broadcastsi128_si256(load<__m128i>(order))));
+}
+
+// One shuffle, where widening and shifting would take two instructions.
+MIXEDQ_INLINE Floats load_bfloat16(const void* from) {
+  const Uints order = {0x01008080, 0x03028080, 0x05048080, 0x07068080, 0x09088080, 0x0B0A8080, 0x0D0C8080, 0x0F0E8080};
+  return Floats(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(from)), __m256i(order)));
+}
+
 MIXEDQ_INLINE Ints load_bytes(const void* from) { return Ints(_mm256_cvtepu8_epi32(_mm_loadl_epi64((__m128i*)from))); }
 
 MIXEDQ_INLINE LaneWords to_words(Ints values) {

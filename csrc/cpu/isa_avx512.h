@@ -10,7 +10,7 @@ namespace mixedq {
 namespace {
 
 constexpr int kFusedRows = 4, kIntegerTileRows = 8, kFloatTileRows = 8;
-constexpr bool kMultipliesBytes = true;
+constexpr bool kMultipliesBytes = true, kHasGemv = false;
 
 #ifdef MIXEDQ_VNNI
 constexpr bool kHasVnni = true;
@@ -40,7 +40,10 @@ MIXEDQ_INLINE Words look_up(const uint8_t (&table)[16], Words indices) {
   return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(indices)));
 }
 
-MIXEDQ_INLINE Ints load_words(const void* from) { return Ints(_mm512_cvtepu16_epi32(load<__m256i>(from))); }
+MIXEDQ_INLINE Floats load_bfloat16(const void* from) {
+  return Floats(Uints(_mm512_cvtepu16_epi32(load<__m256i>(from))) << 16);
+}
+
 MIXEDQ_INLINE Ints load_bytes(const void* from) { return Ints(_mm512_cvtepu8_epi32(load<__m128i>(from))); }
 MIXEDQ_INLINE LaneWords to_words(Ints values) { return LaneWords(_mm512_cvtepi32_epi16(__m512i(values))); }
 MIXEDQ_INLINE LaneBytes to_bytes(Ints values) { return LaneBytes(_mm512_cvtepi32_epi8(__m512i(values))); }

@@ -11,6 +11,8 @@ namespace {
 constexpr int kFusedRows = 1, kIntegerTileRows = 4, kFloatTileRows = 4;
 // Whether bytes are multiplied, and if so into 16-bit sums or 32-bit ones.
 constexpr bool kMultipliesBytes = false, kHasVnni = false;
+// Whether one row of x goes to gemv.h.
+constexpr bool kHasGemv = false;
 
 MIXEDQ_INLINE Floats fma(Floats first, Floats second, Floats sum) { return first * second + sum; }
 
@@ -32,7 +34,10 @@ MIXEDQ_INLINE Words look_up(const uint8_t (&table)[16], Words indices) {
   return load<Words>(bytes);
 }
 
-MIXEDQ_INLINE Ints load_words(const void* from) { return __builtin_convertvector(load<LaneWords>(from), Ints); }
+MIXEDQ_INLINE Floats load_bfloat16(const void* from) {
+  return Floats(__builtin_convertvector(load<LaneWords>(from), Uints) << 16);
+}
+
 MIXEDQ_INLINE Ints load_bytes(const void* from) { return __builtin_convertvector(load<LaneBytes>(from), Ints) & 0xFF; }
 MIXEDQ_INLINE LaneWords to_words(Ints values) { return __builtin_convertvector(values, LaneWords); }
 MIXEDQ_INLINE LaneBytes to_bytes(Ints values) { return __builtin_convertvector(values, LaneBytes); }

@@ -1,6 +1,8 @@
 // Codes, from numerics' packed rows to the panels that problem.h describes, and back.
 #include <sys/mman.h>
 
+#include <utility>
+
 #include "plan.h"
 #include "planes.h"
 #include "threads.h"
@@ -10,23 +12,31 @@ namespace {
 
 constexpr int64_t kTaskCodes = 1 << 16;
 
-// One row's part of a unit: four bytes of each line.
-template <int kBits>
+// A word of each of four rows.
+typedef uint32_t FourRows __attribute__((vector_size(16)));
+
+// One row's part of a unit: four bytes of each line. With `FourRows`, each lane is a row.
+template <int kBits, class Word = uint32_t>
 struct RowOfUnit {
   static constexpr int kSteps = unit_cols(kBits) / kStepCols, kLines = kSteps * kBits / 8;
-  uint32_t lines[kLines] = {};
+  Word lines[kLines] = {};
 
-  MIXEDQ_INLINE void put(int step, uint32_t codes) {
-    const int line = step * kBits / 8, shift = step * kBits % 8;
-    lines[line] |= (codes & low_ones(8 - shift, 8)) << shift;
-    if (shift + kBits > 8) lines[line + 1] |= (codes >> (8 - shift)) & low_ones(shift, 8);
+  MIXEDQ_INLINE void put(int step, Word codes) {
+#pragma GCC unroll 8
+    for (int bit = 0; bit < kBits; ++bit) {
+      const Piece piece = piece_at(kBits, step, bit);
+      if (piece.width) lines[piece.line] |= (codes & uint32_t(low_ones(piece.width, 8) << bit)) << (piece.shift - bit);
+    }
   }
 
   MIXEDQ_INLINE uint64_t get(int step) const {
-    const int line = step * kBits / 8, shift = step * kBits % 8;
-    uint32_t codes = (lines[line] >> shift) & low_ones(8 - shift, 8);
-    if (shift + kBits > 8) codes |= (lines[line + 1] & low_ones(shift, 8)) << (8 - shift);
-    return codes & uint32_t(low_ones(kBits, 8));
+    uint32_t codes = 0;
+#pragma GCC unroll 8
+    for (int bit = 0; bit < kBits; ++bit) {
+      const Piece piece = piece_at(kBits, step, bit);
+      if (piece.width) codes |= (lines[piece.line] >> (piece.shift - bit)) & low_ones(piece.width, 8) << bit;
+    }
+    return codes;
   }
 
   MIXEDQ_INLINE void write(uint8_t* unit, int64_t row, bool is_integer) const {
@@ -58,35 +68,119 @@ MIXEDQ_INLINE Lanes interleave_nibbles(Lanes lanes) {
   return lanes ^ (nibbles | nibbles << 4);
 }
 
-// The usual panel of 4 or 8 bits has no ragged edge, and is a transpose of each row's pieces of a line.
-template <class Piece, int kBits>
-void transpose_panel(const uint8_t* __restrict rows, int64_t row_bytes, uint8_t* __restrict panel) {
-  constexpr int kPieces = 16 / sizeof(Piece);
-  typedef Piece Pieces __attribute__((vector_size(16)));
-  for (int64_t byte = 0; byte < row_bytes; byte += 16, panel += 16 * kPanelRows) {
-    for (int row = 0; row < kPanelRows; row += kPieces) {
-      Pieces square[kPieces], next[kPieces];
-#pragma GCC unroll 8
-      for (int i = 0; i < kPieces; ++i) {
-        square[i] = load<Pieces>(rows + (row + i) * row_bytes + byte);
-        if constexpr (kBits == 4) square[i] = interleave_nibbles(square[i]);
-      }
-      // Interleaving the halves, once for each bit of an index, transposes the square.
-#pragma GCC unroll 3
-      for (int size = 1; size < kPieces; size *= 2) {
-#pragma GCC unroll 8
-        for (int i = 0; i < kPieces; ++i) {
-          Pieces mixed;
-#pragma GCC unroll 8
-          for (int j = 0; j < kPieces; ++j) mixed[j] = square[i / 2 + j % 2 * kPieces / 2][i % 2 * kPieces / 2 + j / 2];
-          next[i] = mixed;
-        }
-        std::memcpy(square, next, sizeof square);
-      }
-#pragma GCC unroll 8
-      for (int i = 0; i < kPieces; ++i) store(panel + (i * kPanelRows + row) * sizeof(Piece), square[i]);
+// The lanes of two vectors in turn, from lane `kFirst` of each.
+template <int kFirst, class Vector, int... kLane>
+MIXEDQ_INLINE Vector interleaved(Vector even, Vector odd, std::integer_sequence<int, kLane...>) {
+  return MIXEDQ_SHUFFLE(even, odd, (kFirst + kLane / 2 + kLane % 2 * sizeof...(kLane))...);
+}
+
+// Call `body(row, start)` for a panel's rows `kRows` at a time, and their `length` in steps of `kStep`. Rows are often
+// a power of two apart and so compete for a cache set: each few are read for `kStretch` before the next.
+template <int kRows, int kStep, int kStretch, class Body>
+MIXEDQ_INLINE void for_each_square(int64_t length, Body body) {
+  for (int64_t first = 0; first < length; first += kStretch) {
+    const int64_t end = smaller(length, first + kStretch);
+    for (int row = 0; row < kPanelRows; row += kRows) {
+      for (int64_t start = first; start < end; start += kStep) body(row, start);
     }
   }
+}
+
+// The usual panel of 4 or 8 bits has no ragged edge, and is a transpose of each row's chunks of a line.
+template <class Chunk, int kBits>
+void transpose_panel(const uint8_t* __restrict rows, int64_t row_bytes, uint8_t* __restrict panel) {
+  constexpr int kChunks = 16 / sizeof(Chunk);
+  typedef Chunk Chunks __attribute__((vector_size(16)));
+  for_each_square<kChunks, 16, 256>(row_bytes, [&](int row, int64_t byte) {
+    Chunks square[kChunks], next[kChunks];
+#pragma GCC unroll 8
+    for (int i = 0; i < kChunks; ++i) {
+      square[i] = load<Chunks>(rows + (row + i) * row_bytes + byte);
+      if constexpr (kBits == 4) square[i] = interleave_nibbles(square[i]);
+    }
+    // Interleaving the halves, once for each bit of an index, transposes the square.
+#pragma GCC unroll 3
+    for (int size = 1; size < kChunks; size *= 2) {
+#pragma GCC unroll 8
+      for (int i = 0; i < kChunks / 2; ++i) {
+        constexpr std::make_integer_sequence<int, kChunks> lanes;
+        next[2 * i] = interleaved<0>(square[i], square[i + kChunks / 2], lanes);
+        next[2 * i + 1] = interleaved<kChunks / 2>(square[i], square[i + kChunks / 2], lanes);
+      }
+      std::memcpy(square, next, sizeof square);
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < kChunks; ++i)
+      store(panel + byte * kPanelRows + (i * kPanelRows + row) * sizeof(Chunk), square[i]);
+  });
+}
+
+// Exchange the bits of `mask` with those `distance` above them.
+MIXEDQ_INLINE FourRows swapped(FourRows words, uint32_t mask, int distance) {
+  const FourRows change = (words ^ words >> distance) & mask;
+  return words ^ change ^ change << distance;
+}
+
+// One plane of 32 columns of four rows. Its words are shuffled so that each byte holds one column of several steps.
+template <int kWidth>
+struct PlaneOfRows {
+  FourRows words[kWidth];
+
+  MIXEDQ_INLINE PlaneOfRows(const uint8_t* from, int64_t row_bytes) {
+#pragma GCC unroll 4
+    for (int i = 0; i < kWidth; ++i, from += 4) {
+      const auto of_row = [&](int row) { return load<uint32_t>(from + row * row_bytes); };
+      FourRows word = {of_row(0), of_row(1), of_row(2), of_row(3)};
+      if constexpr (kWidth == 4) word = interleave_nibbles(word);
+      if constexpr (kWidth == 2) word = swapped(swapped(word, 0x00CC00CC, 6), 0x0000F0F0, 12);
+      if constexpr (kWidth == 1) {
+        word = swapped(swapped(swapped(swapped(word, 0x22222222, 1), 0x0A0A0A0A, 3), 0x00CC00CC, 6), 0x0000F0F0, 12);
+      }
+      words[i] = word;
+    }
+  }
+
+  // The step's four values, one in each byte.
+  MIXEDQ_INLINE FourRows at(int step) const {
+    constexpr int kWordSteps = 8 / kWidth;
+    return words[step / kWordSteps] >> (step % kWordSteps * kWidth) & uint32_t(low_ones(kWidth, 8));
+  }
+};
+
+// The usual panel of other widths, four rows at a time.
+template <int kBits>
+void regroup_panel(const uint8_t* rows, int64_t cols, bool is_integer, const PanelUnits units) {
+  using Part = RowOfUnit<kBits, FourRows>;
+  const int64_t octets = cols / 8, row_bytes = octets * kBits;
+  for_each_square<4, 4, 64>(octets, [&](int row, int64_t octet) {
+    const uint8_t* from = rows + row * row_bytes;
+    FourRows codes[8] = {};
+    const auto add_plane = [&](auto width, int shift) __attribute__((always_inline)) {
+      const PlaneOfRows<width.value> plane(from + octets * shift + octet * width.value, row_bytes);
+#pragma GCC unroll 8
+      for (int step = 0; step < 8; ++step) codes[step] |= plane.at(step) << shift;
+    };
+    if constexpr ((kBits & 4) != 0) add_plane(Width<4>{}, 0);
+    if constexpr ((kBits & 2) != 0) add_plane(Width<2>{}, kBits & 4);
+    if constexpr ((kBits & 1) != 0) add_plane(Width<1>{}, kBits & 6);
+#pragma GCC unroll 2
+    for (int first = 0; first < 8; first += Part::kSteps) {
+      Part part;
+#pragma GCC unroll 8
+      for (int step = 0; step < Part::kSteps; ++step) part.put(step, codes[first + step]);
+      uint8_t* to = units.at<kBits>(8 * octet + first * kStepCols);
+#pragma GCC unroll 8
+      for (int line = 0; line < Part::kLines; ++line, to += kLineBytes) {
+        typedef uint16_t Pairs __attribute__((vector_size(8)));
+        if (is_integer) {
+          store(to + 4 * row, part.lines[line]);
+        } else {
+          store(to + 2 * row, __builtin_convertvector(part.lines[line], Pairs));
+          store(to + 2 * row + kLineBytes / 2, __builtin_convertvector(part.lines[line] >> 16, Pairs));
+        }
+      }
+    }
+  });
 }
 
 // `rows` starts at the panel's first row.
@@ -103,6 +197,8 @@ void lay_out_panel(const Weight& weight, uint8_t* rows, int64_t panel) {
       const auto transpose = is_integer ? transpose_panel<uint32_t, kBits> : transpose_panel<uint16_t, 8>;
       return transpose(rows, row_bytes, units.codes);
     }
+  } else if (weight.cols % 32 == 0 && (panel + 1) * kPanelRows <= weight.rows) {
+    return regroup_panel<kBits>(rows, weight.cols, is_integer, units);
   }
   for (int64_t first = 0; first < num_units; first += kUnitsAtOnce) {
     for (int64_t row = 0; row < kPanelRows; ++row) {
@@ -114,8 +210,8 @@ void lay_out_panel(const Weight& weight, uint8_t* rows, int64_t panel) {
 #pragma GCC unroll 4
         for (int step = 0; step < Part::kSteps; step += 2) {
           const uint64_t codes = from.read((unit * Part::kSteps + step) >> 1);
-          part.put(step, codes);
-          part.put(step + 1, codes >> 32);
+          part.put(step, uint32_t(codes));
+          part.put(step + 1, uint32_t(codes >> 32));
         }
         part.write(units.at<kBits>(unit * unit_cols(kBits)), row, is_integer);
       }

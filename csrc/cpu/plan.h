@@ -57,15 +57,18 @@ struct Plan {
   }
 
   void cut_columns(const Weight& weight) {
-    const int64_t whole_units = -unit_cols(weight.bits);
-    for (int64_t begin = 0, end, group = 0; begin < weight.cols; begin = end) {
-      const int64_t group_end = (group + 1) * weight.block_cols, first = begin & whole_units;
-      end = smaller(smaller(group_end, weight.cols), round_up(begin + 1, kSegmentCols));
-      const int64_t width = -(-end & whole_units) - first;
-      segments[num_segments++] = {group, begin, end, first, width, total_width};
-      total_width += width;
-      group += end == group_end;
+    const int64_t whole_units = -unit_cols(weight.bits), cols = weight.cols, block_cols = weight.block_cols;
+    // Locals, since a store to a segment might otherwise change any of them.
+    Segment* segment = segments.items;
+    int64_t offset = 0;
+    for (int64_t begin = 0, end, group = 0, group_end = block_cols; begin < cols; begin = end) {
+      end = smaller(smaller(group_end, cols), (begin | (kSegmentCols - 1)) + 1);
+      const int64_t first = begin & whole_units, width = -(-end & whole_units) - first;
+      *segment++ = {group, begin, end, first, width, offset};
+      offset += width;
+      if (end == group_end) ++group, group_end += block_cols;
     }
+    num_segments = segment - segments.items, total_width = offset;
   }
 
   Status sort_pairs(const Problem& problem, int64_t batch_pairs) {

@@ -1,4 +1,4 @@
-// The library's C interface. vllm_mixedq/kernels/cpu_library.py mirrors these types.
+// The library's C interface. vllm_mixedq/kernels/cpu/library.py mirrors these types.
 //
 // A weight is stored as panels of 32 rows, so that a kernel's vector lanes are output features.
 // A panel is a run of steps. A step is four columns, or 128 codes, in this order:
@@ -6,8 +6,9 @@
 //   integers and FP4   [32 rows][4 columns]           as integer dot products take them
 //   FP6 and FP8        [2 pairs][32 rows][2 columns]  as conversions from 16 bits give them
 //
-// A unit is the fewest steps, four or eight, whose codes fill whole lines of 128 bytes. Byte `i` of each of its
-// lines, taken in turn, makes a little-endian bit stream that holds code `i` of each step.
+// A unit is the fewest steps, four or eight, whose codes fill whole lines of 128 bytes. Byte `i` of its lines holds
+// code `i` of each step. Each line in turn takes as many whole codes as fit, from its low bits up. The bits left at the
+// top of the lines make a little-endian stream of the other steps' codes. So most codes take one mask to extract.
 //
 // Where each row has its own scales, they are stored [panel][group][32 rows], and so are the packed zero points.
 // Those of taller blocks stay as numerics has them.
@@ -98,6 +99,19 @@ constexpr int64_t packed_bytes(int64_t count, int64_t bits) { return bits == 8 ?
 constexpr int64_t unit_bytes(int64_t bits) { return unit_cols(bits) * bits * kPanelRows / 8; }
 // Twice an FP4 value is a whole number.
 constexpr bool holds_integers(const Weight& w) { return w.exponent_bits == 0 || w.bits == 4; }
+
+// `width` bits of a code, from bit `shift` of a line's byte.
+struct Piece {
+  int line, shift, width;
+};
+
+// The piece of a step's code that starts at its bit `bit`. Its width is 0 if none does.
+MIXEDQ_INLINE constexpr Piece piece_at(int bits, int step, int bit) {
+  const int per_line = 8 / bits, spare = 8 % bits, whole_steps = unit_bytes(bits) / kLineBytes * per_line;
+  if (!spare || step < whole_steps) return {step / per_line, step % per_line * bits, bit ? 0 : bits};
+  const int position = (step - whole_steps) * bits + bit, used = position % spare;
+  return {position / spare, 8 - spare + used, bit && used ? 0 : int(smaller(spare - used, bits - bit))};
+}
 
 // Where the units of one panel are.
 struct PanelUnits {

@@ -9,6 +9,8 @@ namespace mixedq {
 constexpr int kWarpLanes = 32;
 constexpr uint32_t kWholeWarp = 0xFFFFFFFFu;
 constexpr int kChunkBytes = sizeof(uint4);
+// Multiplying 16 bits by this puts them in both halves of a word.
+constexpr uint32_t kBothHalves = 0x10001u;
 constexpr int kFirstAsyncCopySm = 80;
 // On SM90 to SM110, ptxas turns an FP8 `mma` into fp16 ones, plus four additions that we save by doing it ourselves.
 constexpr bool kHasFp8Mma = kSm == 89 || kSm >= 120;
@@ -22,7 +24,8 @@ __host__ __device__ constexpr int ceil_div(int dividend, int divisor) {
 // included. The mask clears the copies of the sign in between. What is left is a difference of exponent biases.
 
 struct Fp16 {
-  static constexpr int kBytes = 2, kFirstSm = 75;
+  static constexpr int kBytes = 2, kFirstSm = 75, kMantissaBits = 10, kBias = 15;
+  static constexpr Dtype kDtype = kFloat16;
   // Decoded weights are 2^8 too small; the finished sums make up for it.
   static constexpr float kGain = 256.0f;
 
@@ -31,6 +34,9 @@ struct Fp16 {
     return (sign_extend_pair<kPair>(codes) << 7) & 0xBF80BF80u;
   }
   static __device__ __forceinline__ float to_float(uint16_t bits) { return fp16_to_float(bits); }
+  static __device__ __forceinline__ uint32_t from_float(float value) { return float_to_fp16(value); }
+  static __device__ __forceinline__ uint32_t add(uint32_t a, uint32_t b) { return add_fp16_pairs(a, b); }
+  static __device__ __forceinline__ uint32_t multiply(uint32_t a, uint32_t b) { return multiply_fp16_pairs(a, b); }
   static __device__ __forceinline__ void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     if constexpr (kSm >= 80) {
       mma_fp16(sums, a, b0, b1);
@@ -42,16 +48,20 @@ struct Fp16 {
 };
 
 struct Bf16 {
-  static constexpr int kBytes = 2, kFirstSm = 80;
+  static constexpr int kBytes = 2, kFirstSm = 80, kMantissaBits = 7, kBias = 127;
+  static constexpr Dtype kDtype = kBfloat16;
   static constexpr float kGain = 1.0f;
 
   // Here the weights are 2^120 too small, and products would underflow if that waited for the end.
   template <int kPair>
   static __device__ __forceinline__ uint32_t decode(uint32_t codes) {
     constexpr uint32_t kTwoTo120 = (127 + 120) << 7;
-    return multiply_bf16_pairs((sign_extend_pair<kPair>(codes) << 4) & 0x87F087F0u, kTwoTo120 * 0x10001u);
+    return multiply_bf16_pairs((sign_extend_pair<kPair>(codes) << 4) & 0x87F087F0u, kTwoTo120 * kBothHalves);
   }
   static __device__ __forceinline__ float to_float(uint16_t bits) { return __uint_as_float(uint32_t{bits} << 16); }
+  static __device__ __forceinline__ uint32_t from_float(float value) { return float_to_bf16(value); }
+  static __device__ __forceinline__ uint32_t add(uint32_t a, uint32_t b) { return add_bf16_pairs(a, b); }
+  static __device__ __forceinline__ uint32_t multiply(uint32_t a, uint32_t b) { return multiply_bf16_pairs(a, b); }
   static __device__ __forceinline__ void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     mma_bf16(sums, a, b0, b1);
   }
@@ -80,6 +90,26 @@ struct Fp8 {
 template <class Format>
 constexpr bool kIsFp8 = Format::kBytes == 1;
 
+// 2^exponent, in both halves of a word.
+template <class Math>
+__host__ __device__ constexpr uint32_t power_pair(int exponent) {
+  return (uint32_t(Math::kBias + exponent) << Math::kMantissaBits) * kBothHalves;
+}
+
+__device__ __forceinline__ float power_of_two(int exponent) { return __uint_as_float(uint32_t(127 + exponent) << 23); }
+
+// The bits of `value` in a 16-bit dtype that is known only at run time.
+__device__ __forceinline__ uint32_t narrow(float value, Dtype dtype) {
+  if constexpr (kSm >= Bf16::kFirstSm) {
+    if (dtype == kBfloat16) return float_to_bf16(value);
+  }
+  return float_to_fp16(value);
+}
+
+__device__ __forceinline__ float widen(uint16_t bits, Dtype dtype) {
+  return dtype == kBfloat16 ? Bf16::to_float(bits) : Fp16::to_float(bits);
+}
+
 // Consecutive values of one row, in one thread's registers.
 template <int kChunks>
 struct Packed {
@@ -90,8 +120,10 @@ struct Packed {
   }
 };
 
+// Whatever an earlier kernel may still be writing is read with `__ldca`. ptxas takes the target of an `__ldg` to be
+// constant, and is free to move that load above `wait_for_previous_kernel`.
 __device__ __forceinline__ uint4 load_chunk(const uint8_t* source, bool is_inside) {
-  return is_inside ? __ldg(reinterpret_cast<const uint4*>(source)) : uint4{};
+  return is_inside ? __ldca(reinterpret_cast<const uint4*>(source)) : uint4{};
 }
 
 }  // namespace mixedq

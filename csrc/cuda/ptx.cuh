@@ -30,14 +30,39 @@ __device__ __forceinline__ uint4 load_once(const uint8_t* source) {
 // Writes zeros, and reads nothing, unless `is_inside`. SM80 and later.
 template <int kBytes>
 __device__ __forceinline__ void copy_async(void* shared, const void* source, bool is_inside) {
-  static_assert(kBytes == 4 || kBytes == 16);
+  static_assert(kBytes == 4 || kBytes == 8 || kBytes == 16);
   const uint32_t target = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
   const int size = is_inside ? kBytes : 0;
   if constexpr (kBytes == 16) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" : : "r"(target), "l"(source), "r"(size) : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" : : "r"(target), "l"(source), "r"(size) : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;"
+                 :
+                 : "r"(target), "l"(source), "r"(size), "n"(kBytes)
+                 : "memory");
   }
+}
+
+// Does nothing unless `is_wanted`. An `if` around `copy_async` would become a branch.
+template <int kBytes>
+__device__ __forceinline__ void copy_async_if(void* shared, const void* source, bool is_wanted) {
+  static_assert(kBytes == 4 || kBytes == 8);
+  const uint32_t target = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], %3; }"
+               :
+               : "r"(target), "l"(source), "r"(int(is_wanted)), "n"(kBytes)
+               : "memory");
+}
+
+// Hides how a value came about. The compiler would otherwise work it out again at each step, to save its register.
+template <class T>
+__device__ __forceinline__ T kept(T value) {
+  if constexpr (sizeof(T) == 8) {
+    asm("" : "+l"(value));
+  } else {
+    asm("" : "+r"(value));
+  }
+  return value;
 }
 
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" : : : "memory"); }
@@ -46,6 +71,15 @@ __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_
 template <int kPending>
 __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" : : "n"(kPending) : "memory");
+}
+
+// In a programmatic dependent launch, returns once the previous kernel has ended. Otherwise it does nothing.
+__device__ __forceinline__ void wait_for_previous_kernel() {
+  if constexpr (kSm >= 90) asm volatile("griddepcontrol.wait;" : : : "memory");
+}
+
+__device__ __forceinline__ void let_next_kernel_start() {
+  if constexpr (kSm >= 90) asm volatile("griddepcontrol.launch_dependents;");
 }
 
 #define MIXEDQ_MMA(shape_and_types)                                                                          \
@@ -91,6 +125,33 @@ __device__ __forceinline__ uint32_t multiply_bf16_pairs(uint32_t left, uint32_t 
   uint32_t product;
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(left), "r"(right), "r"(0x80008000u));
   return product;
+}
+
+__device__ __forceinline__ uint32_t add_bf16_pairs(uint32_t left, uint32_t right) {
+  uint32_t sum;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(left), "r"(0x3F803F80u), "r"(right));
+  return sum;
+}
+
+__device__ __forceinline__ uint32_t multiply_fp16_pairs(uint32_t left, uint32_t right) {
+  uint32_t product;
+  asm("mul.f16x2 %0, %1, %2;" : "=r"(product) : "r"(left), "r"(right));
+  return product;
+}
+
+__device__ __forceinline__ uint32_t add_fp16_pairs(uint32_t left, uint32_t right) {
+  uint32_t sum;
+  asm("add.f16x2 %0, %1, %2;" : "=r"(sum) : "r"(left), "r"(right));
+  return sum;
+}
+
+// `word & mask | other`, or the same of `~word`. Written that way with two constants, it would take two instructions.
+template <bool kInverts = false>
+__device__ __forceinline__ uint32_t and_or(uint32_t word, uint32_t mask, uint32_t other) {
+  constexpr int kTruthTable = ((kInverts ? 0x0F : 0xF0) & 0xCC) | 0xAA;
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, %4;" : "=r"(result) : "r"(word), "r"(mask), "r"(other), "n"(kTruthTable));
+  return result;
 }
 
 __device__ __forceinline__ float fp16_to_float(uint16_t bits) {

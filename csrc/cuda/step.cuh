@@ -1,11 +1,8 @@
 // One warp's work on 128 columns of K, which both GEMM kernels are made of.
 //
 // The weight is the MMA's 16-row operand and tokens are its 8-column one, so a small batch wastes little.
-// A sum does not care about the order of its terms, so each lane takes whole 16-byte chunks of codes, and
-// the same columns of the input. That needs no repacked weight and no ldmatrix:
-//
-//   columns       0    16   32   48   64   80   96   112
-//   lane % 4    |  0 |  1 |  2 |  3 |  0 |  1 |  2 |  3 |      lane / 4 picks the token, and the weight's rows
+// A sum does not care about the order of its terms, so a lane takes two whole pieces of 16 columns from its rows of
+// the weight, and the same pieces of the input. That needs no ldmatrix. lane / 4 picks the token and the rows.
 #pragma once
 
 #include "formats.cuh"
@@ -15,89 +12,81 @@ namespace mixedq {
 constexpr int kMmaRows = 16, kMmaTokens = 8;
 constexpr int kQuadLanes = 4;
 constexpr int kLanePieces = kStepCols / (kQuadLanes * kPieceCols);
+// A lane's rows are neighbours, and so are written together.
+constexpr int kRunRows = 4;
 static_assert(kPieceCols == kChunkBytes && kLanePieces == 2);
+
+// For FP8 weights, which are not repacked: each load of a quad is 64 consecutive bytes.
+//
+//   columns       0    16   32   48   64   80   96   112
+//   lane % 4    |  0 |  1 |  2 |  3 |  0 |  1 |  2 |  3 |
+struct InterleavedPieces {
+  static __host__ __device__ constexpr int piece(int quad_lane, int index) { return index * kQuadLanes + quad_lane; }
+};
+
+// For weights in lane order: a lane's 32 columns lie in one scale group. Lanes 2 and 3 take their upper piece first,
+// so that a quad's loads of the input fall in different banks.
+//
+//   columns       0    16   32   48   64   80   96   112
+//   lane % 4    |  0 |  0 |  1 |  1 |  2 |  2 |  3 |  3 |
+struct AdjacentPieces {
+  static __host__ __device__ constexpr int piece(int quad_lane, int index) {
+    return 2 * quad_lane + (index ^ quad_lane / 2);
+  }
+};
 
 // A lane's 32 values of one row.
 template <class Format>
 using Share = Packed<kLanePieces * Format::kBytes>;
 
 // Which 16-byte chunk of a row's step is chunk `index` of a lane's share.
-template <class Format>
+template <class Format, class Pieces>
 __host__ __device__ constexpr int chunk_of_share(int quad_lane, int index) {
-  return (index / Format::kBytes * kQuadLanes + quad_lane) * Format::kBytes + index % Format::kBytes;
+  return Pieces::piece(quad_lane, index / Format::kBytes) * Format::kBytes + index % Format::kBytes;
 }
 
 // 16 rows by 128 columns of a weight, ready for the tensor cores.
 template <class Math>
-struct WeightFragment {
+struct Fragment {
   static constexpr int kMmas = 4 * Math::kBytes;
   uint32_t operands[kMmas][4];
 
-  __device__ __forceinline__ void fill(const Share<Fp8>& upper, const Share<Fp8>& lower) {
-#pragma unroll
-    for (int i = 0; i < kMmas; ++i) {
-      uint32_t(&a)[4] = operands[i];
-      if constexpr (kIsFp8<Math>) {
-        a[0] = upper.words[2 * i], a[1] = lower.words[2 * i];
-        a[2] = upper.words[2 * i + 1], a[3] = lower.words[2 * i + 1];
-      } else {
-        a[0] = Math::template decode<0>(upper.words[i]), a[1] = Math::template decode<0>(lower.words[i]);
-        a[2] = Math::template decode<1>(upper.words[i]), a[3] = Math::template decode<1>(lower.words[i]);
-      }
-    }
-  }
-
-  // An MMA reads four adjacent registers. ptxas gathers loaded words anew for every use, four moves an MMA,
-  // but leaves the results of arithmetic where they are. It cannot know that blockIdx.z is always zero.
-  __device__ __forceinline__ void gather_once() {
-#pragma unroll
-    for (int i = 0; i < 4 * kMmas; ++i) operands[i / 4][i % 4] ^= blockIdx.z;
-  }
-
   // `sums[2 * r + t]` belongs to the lane's upper or lower row `r`, and to token `2 * (lane % 4) + t`.
-  // The tensor cores start from zero at each step: their own accumulator is narrower than fp32.
-  __device__ __forceinline__ void accumulate(float (&sums)[4], const Share<Math>& tokens, float2 row_scales,
-                                             float2 token_scales) const {
-    float products[4] = {};
+  __device__ __forceinline__ void accumulate(float (&sums)[4], const Share<Math>& tokens, float2 = {}) const {
 #pragma unroll
-    for (int i = 0; i < kMmas; ++i) Math::mma(products, operands[i], tokens.words[2 * i], tokens.words[2 * i + 1]);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      float scale = i / 2 ? row_scales.y : row_scales.x;
-      if constexpr (kIsFp8<Math>) scale *= i % 2 ? token_scales.y : token_scales.x;
-      sums[i] = fmaf(products[i], scale, sums[i]);
-    }
+    for (int i = 0; i < kMmas; ++i) Math::mma(sums, operands[i], tokens.words[2 * i], tokens.words[2 * i + 1]);
   }
+};
+
+// The steps from `first` to before `end`, `stride` apart.
+struct Steps {
+  int first, end, stride;
 };
 
 // The steps that this block takes when `splits` blocks share K.
-struct StepRange {
-  int first, end;
+__device__ __forceinline__ Steps steps_of_block(const Problem& p) {
+  const int steps = ceil_div(p.x.k, kStepCols), each = ceil_div(steps, p.splits);
+  const int first = min(int(blockIdx.y) * each, steps);
+  return {first, min(first + each, steps), 1};
+}
 
-  __device__ __forceinline__ explicit StepRange(const Problem& p) {
-    const int steps = ceil_div(p.x.k, kStepCols), each = ceil_div(steps, p.splits);
-    first = min(int(blockIdx.y) * each, steps);
-    end = min(first + each, steps);
-  }
-};
-
-// One row's or token's scales along K. A scale that covers all of K has a stride of zero.
+// One row's or token's fp32 scales along K. A scale that covers all of K has a stride of zero.
 struct ScaleRun {
   const float* first;
-  int stride;
+  uint32_t stride;
 
-  __device__ __forceinline__ const float* at(int step) const { return first + step * stride; }
-  __device__ __forceinline__ void skip(int steps) { first = at(steps); }
+  __device__ __forceinline__ const float* at(int step) const { return first + uint64_t{uint32_t(step)} * stride; }
 };
-
-// Past the last row or token, these give the last one's scales. Such results are never stored.
-__device__ __forceinline__ ScaleRun scales_of_row(const Problem& p, int row) {
-  return {p.scales + int64_t{min(row, p.n - 1) / p.block_rows} * p.scale_cols, p.scale_cols > 1};
-}
 
 __device__ __forceinline__ ScaleRun scales_of_token(const Input& x, int token) {
   const int per_token = x.scaling == kPerGroup ? ceil_div(x.k, kStepCols) : x.scaling == kPerToken;
-  return {x.scales + int64_t{min(token, x.m - 1)} * per_token, x.scaling == kPerGroup};
+  return {x.scales + int64_t{token} * per_token, x.scaling == kPerGroup};
 }
+
+// Passes a type to a generic lambda.
+template <class T>
+struct Tag {
+  using Type = T;
+};
 
 }  // namespace mixedq

@@ -1,4 +1,5 @@
 // The layers' entry points, and their portable form.
+#include "../cpu/isa_portable.h"
 #include "layers.h"
 
 #ifdef __x86_64__
@@ -15,6 +16,10 @@ MIXEDQ_EXPORT Status mixedq_normalize(const Runtime* runtime, const Norm* norm) 
 
 MIXEDQ_EXPORT Status mixedq_rotate(const Runtime* runtime, const Rotation* rotation) {
   return MIXEDQ_IN_FORM(rotate)(*runtime, *rotation);
+}
+
+MIXEDQ_EXPORT Status mixedq_gate(const Runtime* runtime, const Gating* gating) {
+  return MIXEDQ_IN_FORM(gate)(*runtime, *gating);
 }
 
 MIXEDQ_EXPORT Status mixedq_decode(const Runtime* runtime, const Decoding* step) {

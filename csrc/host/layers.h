@@ -1,5 +1,5 @@
 // What a decoding step does between its multiplications. In PyTorch each is a dozen calls on tiny tensors.
-// The norm and the rotation round where vLLM's PyTorch forms do.
+// The norm, the rotation and the gate round where vLLM's PyTorch forms do. An isa_*.h is included before this file.
 #pragma once
 
 #include <cmath>
@@ -9,7 +9,7 @@
 
 namespace mixedq {
 
-// These three are packed by `vllm_mixedq/host/native_layers.py`. Strides count elements.
+// These four are packed by `vllm_mixedq/host/native_layers.py`. Strides count elements.
 struct Norm {
   const void *x, *residual, *weight;
   void *out, *sum;
@@ -25,6 +25,12 @@ struct Rotation {
       dtype;
 };
 
+struct Gating {
+  const void* x;
+  void* out;
+  int64_t num_tokens, size, dtype;
+};
+
 struct Decoding {
   const void *query, *key, *value;
   void *out, *cache;
@@ -36,27 +42,41 @@ struct Decoding {
 
 Status normalize_avx2(const Runtime&, const Norm&);
 Status rotate_avx2(const Runtime&, const Rotation&);
+Status gate_avx2(const Runtime&, const Gating&);
 Status decode_avx2(const Runtime&, const Decoding&);
 
 namespace {
 
-using Floats = float __attribute__((vector_size(32)));
-constexpr int64_t kLanes = 8;
 // The caller keeps to these, which bound the buffers on the stack.
-constexpr int64_t kLongestRow = 16384, kLargestHead = 256, kLargestGroup = 8192;
-constexpr int64_t kKeysAtOnce = 32;
+constexpr int64_t kLongestRow = 16384, kSmallestHead = 8, kLargestHead = 256, kLargestGroup = 8192;
+constexpr int64_t kKeysAtOnce = 32, kKeysAhead = 8, kGatesAtOnce = 512;
 // A thread is worth waking for this many values.
 constexpr int64_t kValuesPerThread = 1 << 16;
 
+MIXEDQ_INLINE float sum_of_lanes(Floats values) {
+  float sum = 0;
+  MIXEDQ_EACH(lane, kLanes) sum += values[lane];
+  return sum;
+}
+
 // `count` is a multiple of the lanes.
-MIXEDQ_INLINE float dot(const float* a, const float* b, int64_t count) {
-  Floats sums = {}, left, right;
-  for (int64_t i = 0; i < count; i += kLanes) {
-    std::memcpy(&left, a + i, sizeof left);
-    std::memcpy(&right, b + i, sizeof right);
-    sums += left * right;
-  }
-  return ((sums[0] + sums[4]) + (sums[2] + sums[6])) + ((sums[1] + sums[5]) + (sums[3] + sums[7]));
+MIXEDQ_INLINE float sum_of_squares(const float* values, int64_t count) {
+  Floats sums = {};
+  for (int64_t i = 0; i < count; i += kLanes) sums += load<Floats>(values + i) * load<Floats>(values + i);
+  return sum_of_lanes(sums);
+}
+
+// Within two units in the last place. It is zero below -87, and infinite above 88.
+MIXEDQ_INLINE Floats exp_of(Floats x) {
+  // x = n ln 2 + rest. The first part of ln 2 has so few bits that its product with n is exact.
+  const Ints n = rounded(x * 1.44269504f);
+  const Floats rest = x - to_floats(n) * 0.693359375f + to_floats(n) * 2.12194440e-4f;
+  // Taylor's series, to the seventh power.
+  constexpr float kFactorials[] = {720, 120, 24, 6, 2, 1, 1};
+  Floats series = broadcast(1 / 5040.f);
+  MIXEDQ_EACH(term, 7) series = fma(series, rest, broadcast(1 / kFactorials[term]));
+  const Floats result = series * Floats((Uints(n) + 127) << 23);
+  return x < -87 ? Floats{} : x > 88 ? broadcast(INFINITY) : result;
 }
 
 template <int64_t kMost>
@@ -78,7 +98,7 @@ inline Status normalize(const Runtime& runtime, const Norm& norm) {
       for (int64_t i = 0; i < size; ++i) values[i] += other[i];
       narrow(values, size, norm.sum, row * size, dtype);
     }
-    const float scale = 1 / std::sqrt(dot(values, values, size) / size + float(norm.epsilon));
+    const float scale = 1 / std::sqrt(sum_of_squares(values, size) / size + float(norm.epsilon));
     for (int64_t i = 0; i < size; ++i) values[i] *= scale;
     round_as<kLongestRow>(dtype, values, size);
     widen(norm.weight, 0, dtype, size, other);
@@ -121,47 +141,103 @@ inline Status rotate(const Runtime& runtime, const Rotation& rotation) {
   });
 }
 
+// out = silu(the first half of each row of x) * the second half.
+inline Status gate(const Runtime& runtime, const Gating& gating) {
+  const Dtype dtype = Dtype(gating.dtype);
+  const int64_t size = gating.size, num_parts = ceil_div(size, kGatesAtOnce);
+  // A gate costs about as much as 16 values do elsewhere.
+  const int64_t grain = kValuesPerThread / (16 * kGatesAtOnce);
+  return for_each_item(runtime, gating.num_tokens * num_parts, grain, [&](int64_t item) {
+    const int64_t token = item / num_parts, first = item % num_parts * kGatesAtOnce;
+    const int64_t count = smaller(kGatesAtOnce, size - first);
+    float gates[kGatesAtOnce], ups[kGatesAtOnce];
+    widen(gating.x, 2 * token * size + first, dtype, count, gates);
+    widen(gating.x, (2 * token + 1) * size + first, dtype, count, ups);
+    for (int64_t i = 0; i < count; i += kLanes) {
+      const Floats values = load<Floats>(gates + i);
+      store(gates + i, values / (1 + exp_of(-values)));
+    }
+    round_as<kGatesAtOnce>(dtype, gates, count);
+    for (int64_t i = 0; i < count; ++i) gates[i] *= ups[i];
+    narrow(gates, count, gating.out, token * size + first, dtype);
+  });
+}
+
 // One query's softmax so far. Its weights are relative to the best score.
 struct Progress {
   float best, total;
 };
 
-// Take `count` more entries, each a key and then a value, into one query's weighted sum.
+// A query's scores for `kLanes` entries.
+MIXEDQ_INLINE Floats scores_of(const float* query, const float* entries, int64_t size) {
+  Ints sums[kLanes] = {};
+  for (int64_t i = 0; i < size; i += kLanes) {
+    const Floats part = load<Floats>(query + i);
+    MIXEDQ_EACH(key, kLanes) sums[key] = Ints(fma(part, load<Floats>(entries + key * 2 * size + i), Floats(sums[key])));
+  }
+  return Floats(joined_lanes(sums, [](Ints first, Ints second) { return Ints(Floats(first) + Floats(second)); }));
+}
+
+// Shrink `kVectors` vectors of a weighted sum, and add `count` values to them.
+template <int kVectors>
+MIXEDQ_INLINE void add_values(const float* weights, const float* values, int64_t count, int64_t stride, float shrink,
+                              float* sum) {
+  Floats parts[kVectors];
+  MIXEDQ_EACH(i, kVectors) parts[i] = load<Floats>(sum + i * kLanes) * shrink;
+  for (int64_t key = 0; key < count; ++key, values += stride) {
+    MIXEDQ_EACH(i, kVectors) parts[i] = fma(broadcast(weights[key]), load<Floats>(values + i * kLanes), parts[i]);
+  }
+  MIXEDQ_EACH(i, kVectors) store(sum + i * kLanes, parts[i]);
+}
+
+// Take `count` more entries, each a key and then a value, into one query's weighted sum. They are padded to whole lanes.
 MIXEDQ_INLINE void attend(const float* query, const float* entries, int64_t count, int64_t size, Progress& progress,
                           float* sum) {
   float weights[kKeysAtOnce], best = progress.best;
-  for (int64_t key = 0; key < count; ++key) {
-    weights[key] = dot(query, entries + key * 2 * size, size);
-    best = weights[key] > best ? weights[key] : best;
+  Ints lanes;
+  MIXEDQ_EACH(lane, kLanes) lanes[lane] = lane;
+  Floats highest = broadcast(best), total = {};
+  for (int32_t key = 0; key < count; key += kLanes) {
+    const Floats scores =
+        lanes < int32_t(count - key) ? scores_of(query, entries + key * 2 * size, size) : broadcast(-INFINITY);
+    store(weights + key, scores);
+    highest = scores > highest ? scores : highest;
   }
-  const float shrink = std::exp(progress.best - best);
-  progress = {best, progress.total * shrink};
-  for (int64_t key = 0; key < count; ++key) progress.total += weights[key] = std::exp(weights[key] - best);
-  for (int64_t i = 0; i < size; i += kLanes) {
-    Floats part, value;
-    std::memcpy(&part, sum + i, sizeof part);
-    part *= shrink;
-    for (int64_t key = 0; key < count; ++key) {
-      std::memcpy(&value, entries + (key * 2 + 1) * size + i, sizeof value);
-      part += weights[key] * value;
-    }
-    std::memcpy(sum + i, &part, sizeof part);
+  MIXEDQ_EACH(lane, kLanes) best = highest[lane] > best ? highest[lane] : best;
+  for (int64_t key = 0; key < count; key += kLanes) {
+    const Floats powers = exp_of(load<Floats>(weights + key) - best);
+    store(weights + key, powers);
+    total += powers;
   }
+  const float shrink = exp_of(broadcast(progress.best - best))[0];
+  progress = {best, progress.total * shrink + sum_of_lanes(total)};
+  int64_t i = 0;
+  for (; i + 8 * kLanes <= size; i += 8 * kLanes) {
+    add_values<8>(weights, entries + size + i, count, 2 * size, shrink, sum + i);
+  }
+  for (; i < size; i += kLanes) add_values<1>(weights, entries + size + i, count, 2 * size, shrink, sum + i);
 }
 
 // Store each request's one new key and value, and attend to its cache. An item is a request's KV head.
 inline Status decode(const Runtime& runtime, const Decoding& step) {
   const Dtype dtype = Dtype(step.dtype);
   const int64_t size = step.head_size, group_values = step.group_size * size;
-  const int64_t grain = 1 + kValuesPerThread / (group_values * step.lengths[0]);
+  const int64_t grain = 1 + kValuesPerThread / (4 * group_values * step.lengths[0]);
   return for_each_item(runtime, step.num_requests * step.num_kv_heads, grain, [&](int64_t item) {
     const int64_t request = item / step.num_kv_heads, head = item % step.num_kv_heads, length = step.lengths[request];
     const auto entry_at = [&](int64_t position) {
       const int64_t block = step.block_table[request * step.table_stride + position / step.block_size];
       return ((block * step.block_size + position % step.block_size) * step.num_kv_heads + head) * 2 * size;
     };
-    float queries[kLargestGroup], sums[kLargestGroup], entries[kKeysAtOnce * 2 * kLargestHead];
-    Progress progress[kLargestGroup / kLanes];
+    const auto prefetch_entry = [&](int64_t position) {
+      if (position >= length) return;
+      const char* entry = static_cast<const char*>(step.cache) + entry_at(position) * size_of(dtype);
+      for (int64_t byte = 0; byte < 2 * size * size_of(dtype); byte += 64) __builtin_prefetch(entry + byte);
+    };
+    const int64_t oldest = step.window ? length - smaller(length, step.window) : 0;
+    for (int64_t key = 0; key < kKeysAhead; ++key) prefetch_entry(oldest + key);
+    alignas(64) float queries[kLargestGroup], sums[kLargestGroup], entries[kKeysAtOnce * 2 * kLargestHead];
+    Progress progress[kLargestGroup / kSmallestHead];
     if (step.key) {
       widen(step.key, request * step.key_stride + head * size, dtype, size, entries);
       widen(step.value, request * step.value_stride + head * size, dtype, size, entries + size);
@@ -171,11 +247,14 @@ inline Status decode(const Runtime& runtime, const Decoding& step) {
     for (int64_t i = 0; i < group_values; ++i) queries[i] *= float(step.scale), sums[i] = 0;
     for (int64_t query = 0; query < step.group_size; ++query) progress[query] = {-INFINITY, 0};
 
-    for (int64_t first = step.window ? length - smaller(length, step.window) : 0; first < length; first += kKeysAtOnce) {
+    for (int64_t first = oldest; first < length; first += kKeysAtOnce) {
       const int64_t count = smaller(kKeysAtOnce, length - first);
       for (int64_t key = 0; key < count; ++key) {
+        // A head's entries lie too far apart for the hardware to prefetch them.
+        prefetch_entry(first + key + kKeysAhead);
         widen(step.cache, entry_at(first + key), dtype, 2 * size, entries + key * 2 * size);
       }
+      std::memset(entries + count * 2 * size, 0, (round_up(count, kLanes) - count) * 2 * size * sizeof(float));
       for (int64_t query = 0; query < step.group_size; ++query) {
         attend(queries + query * size, entries, count, size, progress[query], sums + query * size);
       }

@@ -36,13 +36,14 @@ def test_the_table_folds_like_layers(mixedq, model):
     assert "line 2, at ignore > item 2: 'model.layers.99' matches no layer" in out
     assert r"it is shadowed by '+:.*\.v_proj'" in out
     assert "A100 80GB" in out
+    assert "in prefill (estimate for A100 80GB)" in out
 
 
 def test_json_has_the_promised_fields(mixedq, model):
     _, out, _ = mixedq("explain", model, "--recipe", f"{model}/recipe.yaml", "--target", "sm80", "--json")
     report = json.loads(out)
     layer = next(layer for layer in report["layers"] if layer["name"] == "model.layers.1.mlp.gate_up_proj")
-    assert layer | {"why": None} == {
+    assert layer | {"why": None, "speed": None} == {
         "name": "model.layers.1.mlp.gate_up_proj",
         "shards": ["model.layers.1.mlp.gate_proj", "model.layers.1.mlp.up_proj"],
         "rule": None,
@@ -54,7 +55,12 @@ def test_json_has_the_promised_fields(mixedq, model):
         "fallbacks": ["fp8_g128: SM80 has no FP8 tensor cores"],
         "bytes": 2 * (256 * 128 + 2 * 4),
         "why": None,
+        "why_stock": None,
+        "speed": None,
     }
+    assert (layer["speed"]["shape"], layer["speed"]["is_shape_assumed"]) == ([512, 128], False)
+    assert layer["speed"]["decode"]["is_estimate"] and layer["speed"]["prefill"]["tokens"] == 1024
+    assert report["estimated_for"] == "A100 80GB" and report["estimated_decode_speedup"] > 1
     assert report["target"] == "sm80"
     assert report["unused_rules"] == ["model.layers.99", r"+:.*\.1\.self_attn\.v_proj"]
     assert report["total_bytes"] == sum(layer["bytes"] for layer in report["layers"]) + report["other_bytes"]
@@ -66,6 +72,23 @@ def test_one_layer_says_which_rule_won_and_why(mixedq, model):
     _, out, _ = mixedq("explain", model, "--recipe", f"{model}/recipe.yaml", "--layer", Q.replace("q_", "v_"))
     assert r"'+:.*\.v_proj' (" in out and "line 4, at dynamic" in out and "is the first rule to match" in out
     assert r"'+:.*\.1\.self_attn\.v_proj' matches too, but it is shadowed" in out
+
+
+def test_a_named_layers_speed_is_estimated_for_its_shape_or_a_typical_one(mixedq, model, tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    flags = "--recipe", "int4_g128", "--target", "sm90", "--layer", Q
+    (known,) = json.loads(mixedq("explain", model, *flags, "--tp", 2, "--json")[1])["layers"]
+    assert (known["speed"]["shape"], known["speed"]["is_shape_assumed"]) == ([128, 128], False)
+    out = mixedq("explain", tmp_path, *flags)[1]
+    assert "(estimate for H100 80GB, at a typical size" in out and "warning" not in out
+
+
+def test_slow_layers_share_one_warning_that_names_the_fix(mixedq, model):
+    recipe = '{weight: int4_g64, dynamic: {"+:.*down_proj": {kernel: reference}}}'
+    report = json.loads(mixedq("explain", model, "--recipe", recipe, "--target", "sm80", "--json")[1])
+    (warning,) = [line for line in report["warnings"] if "wider scheme" in line]
+    assert "in 6 layers, such as model.layers.0.mlp.down_proj: int4_g64 on reference" in warning
+    assert warning.endswith("(estimate for A100 80GB), so remove `kernel`.")
 
 
 def test_named_layers_need_only_a_config_and_import_no_torch(tmp_path):

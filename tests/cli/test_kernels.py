@@ -7,7 +7,7 @@ import pytest
 from tests.support.mixedq import serve
 from tests.support.models import write_model
 from tests.support.planted import Planted
-from vllm_mixedq.kernels.race.trial import Bench
+from vllm_mixedq.kernels.autotune.trial import Bench
 
 
 @pytest.fixture
@@ -31,20 +31,21 @@ def test_tuning_that_cannot_be_saved_is_an_error(mixedq, model, tmp_path):
     assert code == 2 and "could not be saved" in error
 
 
+@pytest.mark.slow
 def test_doctor_checks_every_kernel_and_names_a_bad_one(mixedq):
-    from vllm_mixedq.engine.doctor import Doctor
+    from vllm_mixedq.engine.tools.doctor import Doctor
 
-    usual = Doctor._native_jobs
+    usual = Doctor._candidate_jobs
 
     def with_a_bad_kernel(doctor):
         jobs = list(usual(doctor))
         return [*jobs, jobs[0]._replace(candidate=Planted("raises"))]
 
-    with mock.patch.object(Doctor, "_native_jobs", with_a_bad_kernel):
+    with mock.patch.object(Doctor, "_candidate_jobs", with_a_bad_kernel):
         code, out, _ = mixedq("doctor")
     rows = [" ".join(line.split()) for line in out.splitlines()]
     assert code == 1
-    assert {"cpu (portable) 15 of 15", "triton 18 of 18", "raises 0 of 1", "vLLM platform HostPlatform"} <= set(rows)
+    assert {"cpu (portable) 26 of 26", "triton 18 of 18", "raises 0 of 1", "vLLM platform HostPlatform"} <= set(rows)
     assert [row for row in rows if " on " in row] == [
         "RAISED: raises on fp8_block 512x1024 with input none: RuntimeError: no kernel image is available"
     ]

@@ -7,6 +7,7 @@ from tests.support.adapters import merge, write_adapter
 from tests.support.architectures import FP8_CHANNEL, HALF_TOLERANCE, round_to_fp8, write_architecture
 from tests.support.batches import generate_batch, mean_error
 from tests.support.mixedq import fp8_rounded, serve
+from tests.support.mixing import in_one_launch
 from tests.support.models import load_reference
 from vllm_mixedq.errors import UnsupportedError
 
@@ -26,6 +27,21 @@ def test_two_adapters_and_none_share_a_batch(tmp_path, model_type, ignored):
     for number, output in enumerate(outputs):
         assert mean_error([output], references[number]) < HALF_TOLERANCE
         assert mean_error([output], references[number - 1]) > 10 * HALF_TOLERANCE
+
+
+def test_an_adapter_and_sleep_on_parts_that_share_a_launch(tmp_path):
+    folder = write_architecture(tmp_path / "model", "qwen3_moe")
+    request, deltas = write_adapter(folder, tmp_path / "adapter", 0)
+    recipe = {"weight": "int8_g32", "fused": "split", "dynamic": {r"+:.*(k_proj|experts\.1\.)": "int7_g32_zp"}}
+    with serve(folder, recipe | {"kernel": "reference"}, enable_sleep_mode=True, **LORA) as llm:
+        assert all(llm.apply_model(in_one_launch))
+        llm.sleep()
+        llm.wake_up()
+        outputs = generate_batch(llm, [30, 30], lora_request=[request, None], prompt_logprobs=0)
+    # These are not rounded, so the bound allows for 7 bits.
+    references = merge(load_reference(folder), deltas), load_reference(folder)
+    for number, output in enumerate(outputs):
+        assert mean_error([output], references[number]) < 0.04 < mean_error([output], references[number - 1]) / 10
 
 
 def test_with_the_lora_kernels_of_vllms_cpu_build_experts_must_be_left_out(tmp_path, monkeypatch):

@@ -74,6 +74,7 @@ def test_two_forked_ranks_match_and_keep_pace(qwen3, monkeypatch, split):
         assert min(seconds_to_decode(llm) for _ in range(2)) < 30 * one_rank
 
 
+@pytest.mark.slow
 def test_a_spawned_worker_matches(qwen3, monkeypatch):
     monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     # This makes vLLM believe that Triton works.
@@ -86,6 +87,7 @@ def test_a_spawned_worker_matches(qwen3, monkeypatch):
         assert is_spawned
 
 
+@pytest.mark.slow
 def test_a_plain_script_forks_after_using_openmp(qwen3, tmp_path):
     script = tmp_path / "script.py"
     script.write_text(
@@ -105,6 +107,7 @@ def test_a_plain_script_forks_after_using_openmp(qwen3, tmp_path):
     assert not [phrase for phrase in ("tcmalloc", "libiomp", "disabled by user") if phrase in log]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "mode"),
     [("llama", CompilationMode.DYNAMO_TRACE_ONCE), ("qwen3_moe", CompilationMode.VLLM_COMPILE)],

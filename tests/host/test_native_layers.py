@@ -9,15 +9,15 @@ from vllm import ir
 
 from tests.support.closeness import assert_within_rounding
 from vllm_mixedq.host import native_layers
-from vllm_mixedq.host.attention_plan import AttentionPlan
-from vllm_mixedq.kernels.cpu_library import Library
+from vllm_mixedq.host.attention.plan import AttentionPlan
+from vllm_mixedq.kernels.cpu.library import Library
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 
 
 @pytest.fixture(autouse=True, params=["portable", "avx2"])
 def _each_form(request, monkeypatch):
-    if request.param not in Library().forms:
+    if request.param not in Library().isas:
         pytest.skip("this CPU lacks the form")
     forced = Library(request.param)
     monkeypatch.setattr(native_layers, "built_library", lambda: forced)
@@ -63,7 +63,19 @@ def test_the_rotation_is_exact(dtype, is_neox, head_size, rotary_size):
 
 
 @DTYPES
-@pytest.mark.parametrize(("group", "size", "window"), [(1, 8, None), (3, 40, 33), (32, 256, None)])
+@pytest.mark.parametrize(("num_tokens", "size"), [(1, 8), (40, 1096)])
+def test_the_gate_matches(dtype, num_tokens, size):
+    x = (torch.randn(num_tokens, 2 * size) * 8).to(dtype)
+    x[0, :7] = torch.tensor([0, -100, 100, 80, -80, torch.inf, torch.nan])
+    expected = torch.nn.functional.silu(x[:, :size]) * x[:, size:]
+    # The last bit of the exponential can tip each of the two roundings.
+    close = {"rtol": max(2 * torch.finfo(dtype).eps, 1e-6), "atol": 16 * torch.finfo(dtype).tiny, "equal_nan": True}
+    torch.testing.assert_close(native_layers.silu_and_mul(x), expected, **close)
+    assert native_layers.silu_and_mul(x[:, :-2].contiguous()) is None
+
+
+@DTYPES
+@pytest.mark.parametrize(("group", "size", "window"), [(1, 8, None), (3, 72, 33), (32, 256, None)])
 def test_decoding_stores_its_token_and_attends(dtype, group, size, window):
     lengths, table = np.array([100, 1, 33], dtype=np.int32), torch.randperm(21).view(3, 7).int()
     entries = torch.randn(21, 16, 2, 2 * size, dtype=dtype)

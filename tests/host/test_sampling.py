@@ -2,6 +2,8 @@
 
 import json
 import math
+from contextlib import suppress
+from typing import get_args, get_type_hints
 
 import pytest
 import torch
@@ -62,6 +64,7 @@ def misfit(draws, probabilities):
     return (sum(terms) - freedom) / math.sqrt(2 * freedom)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "nearly"),
     [
@@ -83,7 +86,7 @@ def test_draws_follow_the_distribution(llm, next_logprobs, options, nearly):
 
 
 def test_a_wide_nucleus_keeps_exactly_its_tokens(next_logprobs):
-    from vllm_mixedq.host.sampling_ops import FIRST_NUCLEUS_GUESS, apply_top_k_top_p
+    from vllm_mixedq.host.ops.sampling_ops import FIRST_NUCLEUS_GUESS, apply_top_k_top_p
 
     expected = expected_probabilities(next_logprobs, 1.0, top_p=0.99) > 0
     assert FIRST_NUCLEUS_GUESS < expected.sum() < len(expected)
@@ -207,9 +210,41 @@ def test_tokens_stream_one_a_step(llm):
         ({"stop_token_ids": list(range(129)), "min_tokens": 1}, "stop_token_ids"),
         ({"seed": 2**63, "temperature": 1.0}, "seed"),
         ({"max_tokens": 2**40}, "max_tokens"),
+        ({"repetition_penalty": 1e39}, "repetition_penalty"),
+        ({"logprobs": 1.5}, "logprobs"),
     ],
 )
 def test_a_refused_request_leaves_the_engine_running(llm, next_logprobs, options, name):
     with pytest.raises(VLLMValidationError, match=name):
         tokens(llm, **options)
+    assert tokens(llm, max_tokens=1) == [next_logprobs.argmax()]
+
+
+FLOATS = [-math.inf, -1e39, 0.0, 1e-320, 1e-46, 1e-30, 2.0, 1e30, 3e38, 1e39, math.inf, math.nan]
+INTEGERS = [-(2**70), -(2**31) - 1, -2, -1, 0, 1, 300, 2**31 - 1, 2**31, 2**63, 2**70]
+EXTREMES = {
+    float: FLOATS,
+    int: INTEGERS,
+    list[int]: [[], [1] * 5000, *([value] for value in INTEGERS)],
+    dict[int, float]: [*({1: value} for value in FLOATS), *({token: 1.0} for token in INTEGERS)],
+    list[str]: [["a" * 3000], [str(number) for number in range(3000)], ["\0"]],
+}
+
+
+def test_no_extreme_value_of_any_parameter_ends_the_engine(llm, next_logprobs):
+    """The parameters are read from vLLM, so that a release's new ones are tried too."""
+    requests = [
+        {name: value}
+        for name, hint in get_type_hints(SamplingParams).items()
+        for kind, values in EXTREMES.items()
+        for value in values
+        if not name.startswith("_") and name != "n" and (hint == kind or kind in get_args(hint))
+    ]
+    answered = 0
+    for options in requests:
+        with suppress(VLLMValidationError, ValueError):
+            tokens(llm, **{"max_tokens": 2, "temperature": 1.0, "top_p": 0.9, "ignore_eos": False} | options)
+            answered += 1
+        assert not llm.llm_engine.has_unfinished_requests(), str(options)[:100]
+    assert answered > 50 and len(requests) > 200
     assert tokens(llm, max_tokens=1) == [next_logprobs.argmax()]

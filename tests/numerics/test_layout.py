@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.strategies import quick, weight_schemes
+from vllm_mixedq.checkpoints.checkpoint import read_quantization
 from vllm_mixedq.numerics import packing, sharding
 from vllm_mixedq.numerics.quantizer import quantize
 from vllm_mixedq.numerics.stored import StoredModule
 from vllm_mixedq.numerics.weights import decoded_slabs, dequantize, lay_out_input
-from vllm_mixedq.recipes.checkpoint import read_quantization
 from vllm_mixedq.schemes.names import parse_weight
 
 
@@ -25,7 +25,7 @@ def random_weight(scheme, rows, cols, seed=0):
 
 def as_multiplied(weight):
     """The matrix that a kernel applies, padding and column order included."""
-    identity = lay_out_input(torch.eye(weight.input_cols), 1, weight.left_pad, weight.column_order)
+    identity = lay_out_input(torch.eye(weight.input_cols), weight.left_pad, weight.column_order)
     return torch.cat([values for _, values in decoded_slabs(weight)]) @ identity.T
 
 

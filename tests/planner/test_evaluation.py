@@ -8,8 +8,9 @@ from tests.support.engines import generate
 from tests.support.mixedq import CHECKPOINTS, as_fp8_checkpoint, edited_copy, fp8_rounded, reference_with, serve
 from tests.support.models import load_reference, write_model
 from vllm_mixedq import evaluate, explain
-from vllm_mixedq.planner.model import Model
-from vllm_mixedq.planner.windows import token_windows
+from vllm_mixedq.planner.data.sample_size import SampleSize
+from vllm_mixedq.planner.data.samples import load_samples
+from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.recipes.parsing import load_recipe
 from vllm_mixedq.schemes.targets import CPU
 
@@ -28,7 +29,7 @@ def test_every_figure_equals_one_computed_without_the_package(dense, text, mixed
     )
     result = json.loads(out)
     weights = {name[:-7]: w for name, w in load_file(f"{dense}/model.safetensors").items() if "_proj." in name}
-    tokens = token_windows(dense, text, 3, 24)
+    tokens = load_samples(Model(dense), text, SampleSize(3, 24))
     log_p = log_probabilities(load_reference(dense), tokens)
     rounded = {name: fp8_rounded(weight, 1, weight.shape[1]) for name, weight in weights.items()}
     log_q = log_probabilities(reference_with(dense, rounded), tokens)
@@ -52,7 +53,7 @@ def test_it_agrees_with_the_engine(dense, text):
         "dynamic": {r"+:.*\.[qo]_proj": "int3_g32_zp", r"+:.*down": {"weight": "int4_g64", "input": "fp8_token"}},
         "fused": "split",
     }
-    tokens = token_windows(dense, text, 3, 24)
+    tokens = load_samples(Model(dense), text, SampleSize(3, 24))
     with serve(dense, recipe, dtype="float16", max_logprobs=-1) as llm:
         outputs = [generate(llm, row, max_tokens=1, prompt_logprobs=-1, detokenize=False) for row in tokens.tolist()]
     log_q = torch.tensor(

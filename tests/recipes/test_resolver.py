@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 from tests.support.strategies import quick
 from vllm_mixedq import RecipeError
-from vllm_mixedq.recipes.checkpoint import Checkpoint, read_quantization
-from vllm_mixedq.recipes.layers import usual_layer
+from vllm_mixedq.checkpoints.checkpoint import Checkpoint, read_quantization
+from vllm_mixedq.checkpoints.layers import Layer, Shard, usual_layer
+from vllm_mixedq.documents.patterns import NameSet, Pattern
 from vllm_mixedq.recipes.parsing import load_recipe
-from vllm_mixedq.recipes.patterns import NameSet, Pattern
 from vllm_mixedq.recipes.resolver import Resolver
-from vllm_mixedq.schemes.kernels import Machine
+from vllm_mixedq.schemes.kernel_support import Machine
 from vllm_mixedq.schemes.names import name_of
 from vllm_mixedq.schemes.targets import parse_target
 
@@ -102,7 +102,9 @@ def test_the_fused_name_counts_only_when_no_shard_matches(pattern, expected):
 def test_promotion_takes_the_most_precise_and_says_so(q, k, v, winner):
     plans = shards({"dynamic": {"+:.*q_proj": q, r"+:.*\.k_proj": k, r"+:.*\.v_proj": v}}, QKV)
     assert [name_of(plan.weight) for plan in plans] == [winner] * 3
-    assert [f"promoted to {winner}" in "".join(plan.fallbacks) for plan in plans] == [s != winner for s in (q, k, v)]
+    assert [f"promoted to {winner}" in "".join(map(str, plan.fallbacks)) for plan in plans] == [
+        s != winner for s in (q, k, v)
+    ]
 
 
 def test_fused_error_names_the_shards_and_their_rules():
@@ -159,7 +161,7 @@ def test_what_cannot_be_served_is_an_error(recipe, message):
 
 def test_a_missing_kernel_is_a_fallback_with_its_reason():
     (plan,) = shards({"input": "none"}, DOWN, target="cpu", missing={"cpu": "no compiler"})
-    assert (plan.kernel, plan.fallbacks) == ("reference", ("kernel cpu: no compiler",))
+    assert (plan.kernel, *map(str, plan.fallbacks)) == ("reference", "kernel cpu: no compiler")
 
 
 PIECES = ["a", "b", r"\.", r"\.", ".", "*", "?", "|", "(a|b)", "(?i)", "[.|(]", "{0}", "^", "$", ".*"]
@@ -179,3 +181,21 @@ def test_indexing_patterns_by_their_start_changes_no_match(sources, name):
             continue
         expected |= {number} if regex.match(source, name) else set()
     assert matcher.find([name]) == expected
+
+
+@pytest.mark.parametrize(
+    ("other", "missing", "kernels"),
+    [
+        ("int5_g64", {}, ["humming", "humming"]),
+        ("int3_g64", {}, ["cuda", "cuda"]),
+        ("int3_g16", {}, ["cuda", "triton"]),
+        ("int3_g64", {"cuda": "it was not built"}, ["triton", "triton"]),
+    ],
+)
+def test_experts_that_differ_are_expected_on_our_kernels(other, missing, kernels):
+    name, target = "model.layers.0.mlp.experts", parse_target("sm90")
+    experts = tuple(Shard((f"{name}.{expert}.down_proj",), 256, 256, expert=expert) for expert in range(2))
+    recipe = load_recipe({"weight": "int5_g64", "fused": "split", "dynamic": {r"+:.*experts\.1\.": other}})
+    layer = Layer(f"{name}.down_proj", experts, cols=256, local_cols=256)
+    plan = Resolver(recipe, Checkpoint(), Machine(target, target, missing, has_stock_kernels=True)).resolve(layer)
+    assert [shard.kernel for shard in plan.shards] == kernels

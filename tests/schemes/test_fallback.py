@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from vllm_mixedq import RecipeError
-from vllm_mixedq.schemes import fallback, kernels
+from vllm_mixedq.schemes import fallback, kernel_support
 from vllm_mixedq.schemes.names import COMMON_INPUTS, COMMON_WEIGHTS, name_of, parse_input, parse_weight
 from vllm_mixedq.schemes.targets import CPU, OTHER, gpu, parse_target
 
@@ -16,7 +16,7 @@ PAIRS = [(parse_weight(w), parse_input(i)) for w, i in itertools.product(COMMON_
 def resolved(weight, input, target):
     weight, target = parse_weight(weight), parse_target(target)
     chosen, reasons = fallback.choose_input(weight, fallback.built_in_chain(weight, parse_input(input), target), target)
-    return name_of(chosen), reasons
+    return name_of(chosen), list(map(str, reasons))
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,8 @@ def test_a_written_chain_can_run_out():
 def test_weights_follow_only_a_written_chain():
     chain = [parse_weight("nvfp4"), parse_weight("int4_g128")]
     assert fallback.choose_weight(chain, gpu(100)) == (chain[0], [])
-    assert fallback.choose_weight(chain, gpu(90)) == (chain[1], ["nvfp4: SM90 has no FP4 tensor cores"])
+    step = fallback.Fallback(fallback.FallbackKind.WEIGHT, "nvfp4", "SM90 has no FP4 tensor cores")
+    assert fallback.choose_weight(chain, gpu(90)) == (chain[1], [step])
     assert fallback.choose_weight(chain[:1], gpu(75)) == (chain[0], [])
 
 
@@ -63,10 +64,10 @@ def test_no_order_of_candidates_picks_a_kernel_that_cannot_run():
     shuffle = random.Random(0).shuffle
     for target, (weight, asked) in itertools.product(EVERY_TARGET, PAIRS):
         input, _ = fallback.choose_input(weight, fallback.built_in_chain(weight, asked, target), target)
-        candidates, machine = list(kernels.KERNELS), kernels.Machine(target, target)
+        candidates, machine = list(kernel_support.KERNELS), kernel_support.Machine(target, target)
         shuffle(candidates)
-        kernel, _ = kernels.choose_kernel(kernels.Need(weight, input), machine, candidates=candidates)
-        assert kernels.why_not(kernel, kernels.Need(weight, input), machine) is None
+        kernel, _ = kernel_support.choose_kernel(kernel_support.GemmSpec(weight, input), machine, candidates=candidates)
+        assert kernel_support.why_not(kernel, kernel_support.GemmSpec(weight, input), machine) is None
         assert kernel != "cpu" or target == CPU
         assert kernel == "reference" or target != OTHER
         assert target.sm >= 89 or input is None or input.element.is_integer
@@ -74,7 +75,7 @@ def test_no_order_of_candidates_picks_a_kernel_that_cannot_run():
 
 def test_the_table_in_the_docs_is_what_the_resolver_does():
     text = (Path(__file__).parents[2] / "docs/schemes.md").read_text()
-    lines = text[text.index("| Weight | Input asked |") :].split("\n\n")[0].splitlines()
+    lines = text[text.index("| Weight | Activations asked for |") :].split("\n\n")[0].splitlines()
     header, _, *rows = ([cell.strip(" `") for cell in line.strip("|").split("|")] for line in lines)
     assert {row[0] for row in rows} >= set(COMMON_WEIGHTS[1:])
     for weight, input, *cells in rows:

@@ -6,7 +6,7 @@ from hypothesis import given
 from tests.support.strategies import input_schemes, quick, weight_schemes
 from vllm_mixedq import RecipeError
 from vllm_mixedq.schemes import names
-from vllm_mixedq.schemes.schema import automatic_input, hadamard_block, precision, size_in_bytes
+from vllm_mixedq.schemes.schema import hadamard_block, precision, size_in_bytes
 from vllm_mixedq.schemes.targets import parse_target
 
 
@@ -62,7 +62,7 @@ def test_bad_names_say_why(name, message):
 def test_automatic_inputs():
     expected = {"fp8_block": "fp8_g128", "fp8_channel": "fp8_token", "fp8_tensor": "fp8_token", "mxfp8": "mxfp8"}
     expected |= dict.fromkeys(("none", "int8_channel", "int4_g32", "mxfp4", "nvfp4"), "none")
-    assert {name: names.name_of(automatic_input(names.parse_weight(name))) for name in expected} == expected
+    assert {name: names.name_of(names.automatic_input(names.parse_weight(name))) for name in expected} == expected
 
 
 def test_precision_is_the_widest_type_then_the_finest_scales():

@@ -6,7 +6,7 @@ import torch
 
 from tests.support.closeness import assert_within_rounding
 from vllm_mixedq.kernels.base import GroupedOperands, Operands, Routing
-from vllm_mixedq.kernels.cpu_quantizer import quantize_natively
+from vllm_mixedq.kernels.cpu.quantizer import quantize_natively
 from vllm_mixedq.kernels.reference import ReferenceKernel
 from vllm_mixedq.numerics import codes, packing
 from vllm_mixedq.numerics.inputs import rounded_input
@@ -95,6 +95,11 @@ def check_layout_in_place(kernel, name):
         assert (actual.codes.data_ptr() == weight.codes.data_ptr()) == fits
 
 
+def check_layout_of_whole_panels(kernel, name):
+    """Whole panels are rearranged in vectors, and read back code by code. Their rows span several stretches."""
+    check_layout(kernel, uneven_weight(name, 33, 544))
+
+
 def check_quantizer(kernel, values, scheme):
     assert_same_weight(quantize_natively(kernel.library, values, scheme, "w"), quantize(values, scheme))
 
@@ -121,8 +126,23 @@ def check_every_code(kernel, element):
         assert torch.equal(multiply(kernel, torch.eye(32, dtype=dtype), weight).float(), codes.decode(element, grid).T)
 
 
+def check_one_token(kernel, name, input=None):
+    """One token gets the bits that it gets in a batch, with enough panels to be paired and an odd one over."""
+    weight = kernel.prepare(uneven_weight(name, 17 * 32 - 5, 176))
+    for dtype in (torch.bfloat16, torch.float16):
+        x = torch.randn(3, 176).to(dtype)
+        # The largest mantissas, of both signs.
+        x[0, ::50], x[0, 1::50] = 8 - 4 * torch.finfo(dtype).eps, 4 * torch.finfo(dtype).eps - 8
+        alone, together = (kernel.multiply(Operands(rows, weight, None, input, None, CPU)) for rows in (x[:1], x))
+        assert torch.equal(alone, together[:1])
+
+
 def check_largest_sums(kernel, name):
     weight = quantize(torch.tensor([[1.0], [-1.0]]).repeat(8, 2048), parse_weight(name))
     for input, sign, tokens in itertools.product([None, INT8_TOKEN], [1, -1], [1, 9]):
         x = torch.full((tokens, 2048), sign * (2 - 2**-23))
         assert_within_rounding(multiply(kernel, x, weight, input=input), x.double() @ dequantize(weight).double().T)
+    # One token can be split into bytes. These values make both of them as large as they get.
+    for value in (255 / 128, -255 / 128, 2 - 2**-10):
+        x = torch.full((1, 2048), value).half()
+        assert_within_rounding(multiply(kernel, x, weight), x.double() @ dequantize(weight).double().T)

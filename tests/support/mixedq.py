@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.engines import start_engine
 from tests.support.models import load_reference
 
-CHECKPOINTS = Path(__file__).parents[1] / "checkpoints"
+CHECKPOINTS = Path(__file__).parents[1] / "fixtures" / "checkpoints"
 
 
 @contextmanager
@@ -52,11 +52,15 @@ def built_layers(llm):
         found = []
         for module in model.modules():
             method = getattr(module, "quant_method", None)
-            if not hasattr(method, "plan"):
+            if not hasattr(method, "plans") or method.plans[0].layer.is_experts:
                 continue
-            for job in [getattr(part, "job", None) for part, _, _ in getattr(method, "parts", [(None, 0, 0)])]:
-                runs = (name_of(job.weight), name_of(job.input), job.kernel) if job else ("none", "none", "unquantized")
-                found.append((method.plan.layer.name, *runs))
+            for spec in [getattr(part, "spec", None) for part in getattr(method, "parts", [None])]:
+                runs = (
+                    (name_of(spec.weight), name_of(spec.input), spec.kernel)
+                    if spec
+                    else ("none", "none", "unquantized")
+                )
+                found.append((method.plans[0].layer.name, *runs))
         return found
 
     return llm.apply_model(look)[0]

@@ -10,7 +10,7 @@ def _held_experts(model):
     for module in model.modules():
         method = getattr(module, "quant_method", None)
         method = getattr(method, "old_quant_method", method)
-        if getattr(method, "groups", None) and hasattr(module, "local_num_experts") and module is method.layer:
+        if getattr(method, "projections", None) and hasattr(module, "local_num_experts") and module is method.layer:
             for half, leaf in enumerate(("gate_up_proj", "down_proj")):
                 experts = [method.dequantize_expert(half, number) for number in range(module.local_num_experts)]
                 held[f"{module.layer_name}.{leaf}"] = torch.stack(experts)

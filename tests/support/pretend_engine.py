@@ -9,24 +9,24 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.models import registry
 
 from tests.support.pretend_gpu import triton_launches
-from vllm_mixedq.engine.single_rank import single_rank
-from vllm_mixedq.kernels.race import case
-from vllm_mixedq.kernels.race.timing import Stopwatch, Timing
-from vllm_mixedq.kernels.reference import ReferenceKernel
+from vllm_mixedq.engine.compat.single_rank import single_rank
+from vllm_mixedq.kernels.autotune import case
+from vllm_mixedq.kernels.autotune.timing import Stopwatch, Timing
 
 DTYPE = torch.bfloat16 if int(os.environ["PRETEND_SM"]) >= 80 else torch.float16
 CUDA = torch.device("cuda", 0)
 
 
 @contextlib.contextmanager
-def pretend_race():
+def pretend_autotune():
     with (
         single_rank(),
         triton_launches(),
         # vLLM would start a process to look at each model class.
         mock.patch.object(registry, "_run_in_subprocess", lambda inspect: inspect()),
-        # It reads the routing on the host.
-        mock.patch.object(ReferenceKernel, "multiply_grouped"),
+        # Every candidate is tried, however busy the machine.
+        mock.patch("vllm_mixedq.engine.kernels.selector.AUTOTUNE_SECONDS", 600),
+        mock.patch("vllm_mixedq.kernels.autotune.schedule.is_slow_to_compile", return_value=False),
         mock.patch.object(Stopwatch, "time", return_value=Timing(1.0, 0.0)),
         mock.patch.object(case, "_GPU_BATCH_SIZES", (1, 64)),
         # The emulator runs our CUDA kernel's Python; a fake tensor has no address to give it.

@@ -1,9 +1,11 @@
 """Tiny models with experts, loaded and run under `pretend_gpu`. Import it only after `pretend`."""
 
 import contextlib
+import os
 from unittest import mock
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig
 from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
@@ -19,17 +21,21 @@ from tests.support.pretend_gpu import (
     fake_cuda_tensors,
     triton_launches,
 )
-from vllm_mixedq.engine import kernel_choice
-from vllm_mixedq.kernels.race.candidates import OwnKernel
-from vllm_mixedq.kernels.race.choice import Choice
-from vllm_mixedq.kernels.race.expert_case import ExpertsCase
-from vllm_mixedq.kernels.race.selection import Selection
+from vllm_mixedq.engine.kernels import selector
+from vllm_mixedq.engine.methods.moe import MixedqMoEMethod
+from vllm_mixedq.kernels.activations import Activation
+from vllm_mixedq.kernels.autotune.candidates import OwnKernel
+from vllm_mixedq.kernels.autotune.case import GemmCase
+from vllm_mixedq.kernels.autotune.choice import DispatchTable
+from vllm_mixedq.kernels.autotune.expert_case import ExpertsCase, GroupedCase
+from vllm_mixedq.kernels.autotune.selection import Selection
+from vllm_mixedq.schemes.targets import gpu
 
 HIDDEN, TOKENS = 512, 5
 COMMON = {"hidden_size": HIDDEN, "intermediate_size": 512, "num_hidden_layers": 1, "vocab_size": 256}
 COMMON |= {"num_attention_heads": 4, "max_position_embeddings": 256, "moe_intermediate_size": 256}
 COMMON |= {"num_experts_per_tok": 2}
-QWEN = {"num_key_value_heads": 2, "head_dim": 128, "num_experts": 4}
+QWEN = {"num_key_value_heads": 2, "head_dim": 128, "num_experts": 4, "norm_topk_prob": True}
 MODELS = {
     "qwen3_moe": ("Qwen3MoeForCausalLM", QWEN),
     # At this width, vLLM gives the first projection a kernel of its own if it takes the weight for a 16-bit one.
@@ -62,7 +68,7 @@ def loaded(config, winner=None):
     def choose(candidates, *_):
         listed.update(candidates)
         takers = {case: winner if winner in its else OwnKernel("triton") for case, its in candidates.items()}
-        return Selection({case: Choice.only(taker) for case, taker in takers.items()})
+        return Selection({case: DispatchTable.only(taker) for case, taker in takers.items()})
 
     config.quant_config.build = None
     config.compilation_config.static_forward_context.clear()
@@ -72,7 +78,7 @@ def loaded(config, winner=None):
     with set_current_vllm_config(config), set_default_torch_dtype(DTYPE), fake_cuda_tensors():
         model = initialize_model(config)
         config.quant_config.build.is_dummy = True
-        with mock.patch.object(kernel_choice, "select", choose):
+        with mock.patch.object(selector, "select", choose):
             process_weights_after_loading(model, config.model_config, CUDA)
         yield model.model, listed
 
@@ -100,3 +106,51 @@ def layer_candidates(config):
     with loaded(config) as (_, listed):
         ((case, candidates),) = ((case, its) for case, its in listed.items() if isinstance(case, ExpertsCase))
     return case, candidates
+
+
+def made_up_experts(weight, input=None, **facts):
+    """Return the case of four experts, with `facts` as the other fields of each half's `GemmCase`."""
+    target = gpu(int(os.environ["PRETEND_SM"]))
+
+    def half(rows, cols, is_down):
+        # Gate and up have their own scales.
+        block = weight.block_shape(rows if is_down or facts.get("source") is None else rows // 2, cols)
+        return GroupedCase(
+            GemmCase(
+                weight=weight, input=input, target=target, dtype=DTYPE, rows=rows, cols=cols, block=block, **facts
+            ),
+            4,
+            2,
+            is_down,
+        )
+
+    return ExpertsCase(half(512, HIDDEN, False), half(HIDDEN, 256, True), Activation())
+
+
+def check_reload(layer, run):
+    """Every tensor of the layer's that its kernel reads must get new values in its old storage."""
+    method = layer.quant_method
+    before = {id(tensor.untyped_storage()): name for name, tensor in layer.named_parameters() if tensor.numel()}
+    method.expect_tensors()
+    with mock.patch.object(method, "is_installed", False):
+        assert method.assemble()
+    with Overwritten() as overwritten:
+        method._overwrite()
+    assert before and [name for storage, name in before.items() if storage not in overwritten.storages] == []
+    if isinstance(method, MixedqMoEMethod):
+        described = (getattr(method.moe_quant_config, half) for half in ("_w1", "_w2", "_a1", "_a2"))
+        read = [value for one in described for value in vars(one).values() if isinstance(value, torch.Tensor)]
+        assert all(id(tensor.untyped_storage()) in overwritten.storages for tensor in read)
+    run()
+
+
+class Overwritten(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.storages = {}
+
+    def __torch_dispatch__(self, op, types, arguments=(), keywords=None):
+        if op == torch.ops.aten.copy_.default:
+            storage = arguments[0].untyped_storage()
+            self.storages[id(storage)] = storage
+        return op(*arguments, **keywords or {})

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import os
 import subprocess
+import sys
 from types import SimpleNamespace
 from unittest import mock
 
@@ -17,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.runtime.jit import JITFunction
 
 _READS_OF_A_VALUE = ("__bool__", "__float__", "item")
+_ASK_WHETHER_VALUES_ARE_WRONG = ("vllm_mixedq.numerics.checks", "vllm.model_executor.layers.quantization.modelopt")
 _DRIVER_FUNCTIONS = ("cuGetProcAddress_v2", "cuPointerGetAttribute", "cuTensorMapEncodeTiled")
 
 
@@ -81,7 +83,7 @@ def _let_fake_tensors_pass_checks():
 
     torch.Generator, FakeTensor.__new__ = Generator, new
     FakeTensor.data = property(torch.Tensor.detach, set_data)
-    FakeTensor.__bool__ = lambda self: True
+    FakeTensor.__bool__ = lambda self: sys._getframe(1).f_globals["__name__"] not in _ASK_WHETHER_VALUES_ARE_WRONG
     FakeTensor.__float__ = lambda self: 0.0
     FakeTensor.item = lambda self: 0
     # vLLM's own shape function for this op takes fewer arguments than the op.
@@ -121,8 +123,18 @@ def _stand_in_for_jit_libraries(sm):
     )
     flashinfer.shuffle_matrix_a = flashinfer.shuffle_matrix_sf_a = lambda matrix, *_, **__: matrix.clone()
     flashinfer.fused_moe.cutlass_fused_moe = lambda *_, **__: None
-    flashinfer.fused_moe.trtllm_fp8_block_scale_routed_moe = lambda *_, output=None, **__: output
-    flashinfer.fused_moe.trtllm_fp4_block_scale_routed_moe = lambda *_, output=None, **__: output
+
+    def trtllm_moe(*_, hidden_states, output=None, **__):
+        return torch.empty_like(hidden_states, dtype=torch.bfloat16) if output is None else output
+
+    def trtllm_fp4_moe(*_, hidden_states, output=None, **__):
+        whole = hidden_states.new_empty(len(hidden_states), 2 * hidden_states.shape[1], dtype=torch.bfloat16)
+        return [whole if output is None else output]
+
+    for name in ("block_scale", "block_scale_routed", "per_tensor_scale"):
+        setattr(flashinfer.fused_moe, f"trtllm_fp8_{name}_moe", trtllm_moe)
+    for name in ("block_scale", "block_scale_routed"):
+        setattr(flashinfer.fused_moe, f"trtllm_fp4_{name}_moe", trtllm_fp4_moe)
     flashinfer.nvfp4_block_scale_interleave = lambda scales: scales.flatten().clone()
     fp4_quantization.block_scale_interleave = flashinfer.nvfp4_block_scale_interleave
     flashinfer.mxfp8_quantize = lambda x, **_: (

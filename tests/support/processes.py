@@ -50,6 +50,19 @@ def running_server(model, arguments, log_path, python=sys.executable, **options)
             os.killpg(server.pid, signal.SIGKILL)
 
 
+def mixedq_gauges(client):
+    """Return the `mixedq:` samples of a server's /metrics, as lists of (labels, value) by name."""
+    from prometheus_client.parser import text_string_to_metric_families
+
+    with urllib.request.urlopen(str(client.base_url.join("/metrics")), timeout=30) as reply:
+        families = text_string_to_metric_families(reply.read().decode())
+    return {
+        family.name.removeprefix("mixedq:"): [(sample.labels, sample.value) for sample in family.samples]
+        for family in families
+        if family.name.startswith("mixedq:")
+    }
+
+
 def _is_healthy(port):
     with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5):
         return True

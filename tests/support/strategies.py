@@ -4,7 +4,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 
 from vllm_mixedq.schemes.elements import ELEMENTS, Scale
-from vllm_mixedq.schemes.schema import WHOLE, InputScheme, WeightScheme
+from vllm_mixedq.schemes.schema import WHOLE, ActivationScheme, WeightScheme
 
 quick = settings(max_examples=150, derandomize=True, database=None, deadline=None)
 
@@ -23,4 +23,6 @@ def input_schemes(draw):
     element = draw(st.sampled_from([e for e in ELEMENTS.values() if not e.is_integer or e.bits in (4, 8)]))
     group = draw(st.sampled_from([WHOLE, 16, 32, 128]))
     scale = draw(st.sampled_from([Scale.FP32, Scale.UE8M0] + [Scale.E4M3] * (group != WHOLE)))
-    return InputScheme(element, group, scale, static=group == WHOLE and scale is Scale.FP32 and draw(st.booleans()))
+    return ActivationScheme(
+        element, group, scale, static=group == WHOLE and scale is Scale.FP32 and draw(st.booleans())
+    )

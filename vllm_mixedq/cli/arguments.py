@@ -1,18 +1,53 @@
-"""The flags that `plan`, `eval` and `quantize` share."""
+"""The flags that several commands share. Each is named as the Python API's argument is, and the API has its default."""
 
 import argparse
 from typing import Any
 
+from vllm_mixedq.planner.data.sample_size import SampleSize
+from vllm_mixedq.utils.spellings import DEFAULT_TP_SIZE
 
-def add_text_arguments(parser: argparse.ArgumentParser, verb: str, windows: int, length: int) -> None:
+_RECIPE_HELP = "a file, a weight name, or an inline mapping"
+_TARGET_HELP = "cpu, or sm75 to sm121; by default the recipe's, or this machine"
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--data", metavar="FILE", help="text, JSON Lines, chats or Parquet; by default the model writes its own")
-    add("--windows", metavar="N", type=int, help=f"windows of text to {verb} on (default {windows})")
-    add("--length", metavar="N", type=int, help=f"tokens in a window (default {length})")
+    add("model", metavar="MODEL", help="a hub id or a folder")
+    add("--revision", metavar="REV", help="a hub model's branch, tag or commit")
+    add("--trust-remote-code", action="store_true", help="let the model's own Python code run")
+
+
+def add_recipe(parser: argparse.ArgumentParser, help: str = _RECIPE_HELP, *, required: bool = False) -> None:
+    parser.add_argument("--recipe", metavar="R", required=required, help=help)
+
+
+def add_target(parser: argparse.ArgumentParser, help: str = _TARGET_HELP) -> None:
+    parser.add_argument("--target", metavar="sm80", help=help)
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def add_tensor_parallel_size(parser: argparse.ArgumentParser) -> None:
+    _add_count(parser, "--tensor-parallel-size", "--tp", "ranks that share each layer", DEFAULT_TP_SIZE)
+
+
+def add_samples(parser: argparse.ArgumentParser, verb: str, default: SampleSize) -> None:
+    data_help = "text, JSON Lines, chats or Parquet; by default the model writes its own"
+    parser.add_argument("--data", metavar="FILE", help=data_help)
+    _add_count(parser, "--num-calibration-samples", "--windows", f"samples of text to {verb} on", default.num_samples)
+    _add_count(parser, "--max-seq-length", "--length", "tokens in each sample", default.seq_length)
+
+
+def _add_count(parser: argparse.ArgumentParser, flag: str, alias: str, help: str, default: int) -> None:
+    """Add an integer flag and its alias. Each keeps its own value, so that the API can refuse two that disagree."""
+    parser.add_argument(flag, metavar="N", type=int, help=f"{help} (default {default})")
+    parser.add_argument(alias, metavar="N", type=int, help=f"the same as {flag}")
 
 
 def given(options: argparse.Namespace, *left_out: str) -> dict[str, Any]:
-    """The flags are named as the API's arguments are, and it has the defaults."""
+    """Return the flags that were given, as keyword arguments for the API."""
     return {
         name: value for name, value in vars(options).items() if value is not None and name not in ("run", *left_out)
     }

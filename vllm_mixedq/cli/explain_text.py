@@ -5,9 +5,10 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from vllm_mixedq.engine.report import Explanation, LayerReport
-from vllm_mixedq.engine.summary import format_bytes, format_fallbacks, format_table
+from vllm_mixedq.engine.loading.summary import format_fallbacks, format_handovers
+from vllm_mixedq.engine.tools.report import Explanation, LayerReport, SpeedReport
 from vllm_mixedq.errors import printable
+from vllm_mixedq.utils.formatting import format_bytes, format_speedups, format_table
 
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d{1,9}(?=\.)")
 _EXPERT_NUMBER = re.compile(r"experts\.(\d{1,9})\.\w+$")
@@ -15,14 +16,16 @@ _EXPERT_NUMBER = re.compile(r"experts\.(\d{1,9})\.\w+$")
 
 def render(explanation: Explanation) -> str:
     if explanation.total_bytes is None:
-        sections = [[f"target {explanation.target}"], *map(_one_layer, explanation.layers)]
+        sections = [[f"target {explanation.target}"]]
+        sections += [_one_layer(layer, explanation.estimated_for) for layer in explanation.layers]
     else:
         sections = [_folded_table(explanation.layers), _fallbacks(explanation.layers), _totals(explanation)]
     sections.append([f"warning: {warning}" for warning in explanation.warnings])
     return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
 
 
-def _one_layer(layer: LayerReport) -> list[str]:
+def _one_layer(layer: LayerReport, device: str | None) -> list[str]:
+    """Return the lines that describe a layer named with --layer."""
     others = _short_names(shard for shard in layer.shards if shard != layer.name)
     rows = [
         ("stored", layer.stored),
@@ -30,13 +33,25 @@ def _one_layer(layer: LayerReport) -> list[str]:
         ("input", layer.input),
         ("kernel", layer.kernel),
     ]
-    rows += [("runs with", ", ".join(others))] * bool(others)
+    if layer.speed and layer.weight != "none":
+        rows.append(("speed", _speed(layer.speed, layer.kernel, device)))
+    if others:
+        rows.append(("runs with", ", ".join(others)))
     rows += [("why", reason) for reason in layer.why] + [("fallback", step) for step in layer.fallbacks]
     return [layer.name, *(f"  {line}" for line in format_table(rows, num_right_aligned=0))]
 
 
+def _speed(speed: SpeedReport, default_kernel: str, device: str | None) -> str:
+    basis = [f"estimate for {device}"]
+    if speed.is_shape_assumed:
+        basis.append("at a typical size")
+    if speed.kernel != default_kernel:
+        basis.append(f"if autotuning picks {speed.kernel}")
+    return f"{format_speedups(speed.decode.estimated_speedup, speed.prefill.estimated_speedup)} ({', '.join(basis)})"
+
+
 def _folded_table(layers: list[LayerReport]) -> list[str]:
-    """Layers that differ only in their number share a row."""
+    """Return the table of layers, in which those that differ only in their number share a row."""
     parts_of = Counter(layer.name for layer in layers)
     has_times = any(layer.decode_time for layer in layers)
     rows: dict[tuple[str, ...], list[tuple[int, int]]] = defaultdict(list)
@@ -47,11 +62,11 @@ def _folded_table(layers: list[LayerReport]) -> list[str]:
         number = _LAYER_NUMBER.search(name)
         before, after = (name[: number.start()], name[number.end() :]) if number else (name, "")
         key: tuple[str, ...] = before, after, layer.stored, layer.weight, layer.input, layer.kernel, layer.rule or ""
-        key += (layer.decode_time or "",) * has_times
+        if has_times:
+            key += (layer.decode_time or "",)
         rows[key].append((int(number[0]) if number else -1, layer.bytes or 0))
-    table: list[tuple[str, ...]] = [
-        ("layer", "stored", "weight", "input", "kernel", "rule", *["a token"] * has_times, "bytes")
-    ]
+    time_heading = ["a token"] if has_times else []
+    table: list[tuple[str, ...]] = [("layer", "stored", "weight", "input", "kernel", "rule", *time_heading, "bytes")]
     for (before, after, *columns), members in rows.items():
         numbers = _ranges(number for number, _ in members) if after else ""
         table.append((before + numbers + after, *columns, format_bytes(sum(size for _, size in members))))
@@ -68,6 +83,7 @@ def _short_names(shards: Iterable[str]) -> list[str]:
 
 
 def _ranges(numbers: Iterable[int]) -> str:
+    """Return numbers as text, such as "{0-3,7}"."""
     ordered = sorted(numbers)
     runs = [[number for _, number in run] for _, run in itertools.groupby(enumerate(ordered), lambda p: p[1] - p[0])]
     text = ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
@@ -75,7 +91,8 @@ def _ranges(numbers: Iterable[int]) -> str:
 
 
 def _fallbacks(layers: list[LayerReport]) -> list[str]:
-    return format_fallbacks(Counter(step for layer in layers for step in layer.fallbacks))
+    fallbacks = Counter(step for layer in layers for step in layer.fallbacks)
+    return format_fallbacks(fallbacks) + format_handovers(layer.why_stock for layer in layers)
 
 
 def _totals(explanation: Explanation) -> list[str]:
@@ -90,4 +107,7 @@ def _totals(explanation: Explanation) -> list[str]:
         ]
         lines.append("Left for a 16-bit KV cache, at most (90% of the card, less the weights):")
         lines += [f"  {line}" for line in format_table(rows, num_right_aligned=2)]
+    decode, prefill = explanation.estimated_decode_speedup, explanation.estimated_prefill_speedup
+    if decode and prefill:
+        lines.append(f"Linear layers: {format_speedups(decode, prefill)} (estimate for {explanation.estimated_for})")
     return lines

@@ -6,60 +6,59 @@ import os
 import sys
 from pathlib import Path
 
-from vllm_mixedq.cli.arguments import add_text_arguments, given
+from vllm_mixedq.cli import arguments
 from vllm_mixedq.cli.quiet import quiet_libraries
 from vllm_mixedq.errors import MixedqError, printable
-
-_TARGET = "cpu, or sm75 to sm121; by default the recipe's, or this machine"
+from vllm_mixedq.planner.data.sample_size import EVAL_SAMPLES, PLAN_SAMPLES
+from vllm_mixedq.utils import output
+from vllm_mixedq.utils.formatting import format_bytes, format_table
 
 
 def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a hub id or a folder")
+    arguments.add_model(parser)
     add("-o", "--output", metavar="FILE", required=True, help="where to write the recipe")
     budget = parser.add_mutually_exclusive_group(required=True).add_argument
     budget("--bits", metavar="B", type=float, help="stored bits a weight, scales included")
     budget("--size", metavar="20GiB", help="the size of all the model's weights")
     budget("--max-kl", metavar="X", type=float, help="the smallest plan whose predicted KL is at most this")
     budget("--speedup", metavar="X", type=float, help="of the linear layers' decoding, over 16 bits")
-    add("--recipe", metavar="R", help="a recipe to start from; its rules are locked")
+    arguments.add_recipe(parser, "a recipe to start from; its rules are locked")
     add("--menu", metavar="A,B", help="the weight schemes to choose from; by default 3 to 8 bits, FP8 and none")
     add("--rounding", metavar="rtn|clip|gptq", help="the rounding that will ship; by default the recipe's, or rtn")
-    add("--target", metavar="sm80", help=_TARGET)
+    arguments.add_target(parser)
     add("--portable", action="store_true", help="choose only what stock vLLM loads after `mixedq quantize`")
     add("--strategy", metavar="kl", help="or, with no data: snr, iqe, their _relative forms, k_quant_down or _mixed")
-    add_text_arguments(parser, "calibrate", 8, 256)
+    arguments.add_samples(parser, "calibrate", PLAN_SAMPLES)
     add("--memory", metavar="auto", help="or full, multi_gpu, low_memory or offload, which give the same scores")
     add("--scores", metavar="FILE", help="where the scores are kept; by default in the cache")
     add("--plot", metavar="FILE", help="draw the plan as .png, .svg or .pdf")
     add("--force", action="store_true", help="replace files that exist")
-    add("--trust-remote-code", action="store_true", help="let the model's own Python code run")
 
 
 def add_eval_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a hub id or a folder")
-    add("--recipe", metavar="R", help="a file, a weight name, or an inline mapping")
+    arguments.add_model(parser)
+    arguments.add_recipe(parser)
     add("--base", metavar="MODEL", help="what to compare with; by default MODEL as it is stored")
-    add("--target", metavar="sm80", help=_TARGET)
-    add_text_arguments(parser, "evaluate", 16, 512)
-    add("--json", action="store_true", help="print JSON")
-    add("--trust-remote-code", action="store_true", help="let the model's own Python code run")
+    arguments.add_target(parser)
+    arguments.add_samples(parser, "evaluate", EVAL_SAMPLES)
+    arguments.add_json(parser)
 
 
 def plan(options: argparse.Namespace) -> int:
-    """Find the recipe with the least damage for a size, quality or speed budget."""
-    from vllm_mixedq.planner import output, planning
+    """Find the recipe with the least predicted KL for a size, quality or speed budget."""
+    from vllm_mixedq.planner.search import run as planning
 
     path, picture = Path(options.output).expanduser(), options.plot
     _require_distinct(options)
     output.require_writable(path, options.force)
     if picture is not None:
-        from vllm_mixedq.planner.plot import require_drawable
+        from vllm_mixedq.planner.search.plot import require_drawable
 
         require_drawable(Path(picture).expanduser(), options.force)
     with quiet_libraries():
-        result = planning.plan(**given(options, "output", "plot"), say=_say)
+        result = planning.plan(**arguments.given(options, "output", "plot"), say=_say)
     result.save(path, force=options.force)
     if picture is not None:
         result.plot(picture, force=options.force)
@@ -74,14 +73,12 @@ def evaluate(options: argparse.Namespace) -> int:
     with quiet_libraries():
         from vllm_mixedq.planner import evaluation
 
-        result = evaluation.evaluate(**given(options, "json"))
+        result = evaluation.evaluate(**arguments.given(options, "json"))
     for warning in result.warnings:
         _say(f"warning: {warning}")
     if options.json:
         print(json.dumps(result.to_dict(), indent=1))
         return 0
-    from vllm_mixedq.engine.summary import format_bytes, format_table
-
     error = "" if result.kl_se is None else f" +- {result.kl_se:.2g}"
     rows = [
         ("KL", f"{result.kl:.4g}{error}, over {result.tokens:,} tokens, on {result.target}"),
@@ -94,7 +91,7 @@ def evaluate(options: argparse.Namespace) -> int:
 
 
 def _require_distinct(options: argparse.Namespace) -> None:
-    """The recipe that a plan starts from may be replaced by the plan, which keeps its rules. Nothing else may."""
+    """Raise if two flags name one file. --recipe is exempt: the plan keeps its rules, and so may replace it."""
     flags: dict[str, str] = {}
     for flag in ("data", "scores", "plot", "output"):
         if (path := getattr(options, flag)) is not None:

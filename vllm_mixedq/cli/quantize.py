@@ -7,35 +7,40 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from vllm_mixedq.cli.arguments import add_text_arguments, given
+from vllm_mixedq.cli import arguments
 from vllm_mixedq.cli.quiet import quiet_libraries
 from vllm_mixedq.errors import printable
+from vllm_mixedq.planner.data.sample_size import QUANTIZE_SAMPLES
+from vllm_mixedq.utils.formatting import format_bytes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a hub id or a folder")
-    add("--recipe", metavar="R", required=True, help="a file, a weight name, or an inline mapping")
+    arguments.add_model(parser)
+    arguments.add_recipe(parser, required=True)
     add("-o", "--output", metavar="FOLDER", required=True, help="where the checkpoint goes")
     add("--rounding", choices=("rtn", "clip", "gptq"), help="gptq is best, and needs text; by default the recipe's")
-    add_text_arguments(parser, "calibrate", 64, 256)
-    add("--target", metavar="sm80", help="store this target's fallbacks; by default each GPU falls back at load")
+    arguments.add_samples(parser, "calibrate", QUANTIZE_SAMPLES)
+    arguments.add_target(parser, "store this target's fallbacks; by default each GPU falls back at load")
     add("--kv-scales", action="store_true", help="calibrate scales for an FP8 KV cache")
-    add("--fold", action="store_true", help="gptq: fold scales into norms; the base model's adapters no longer fit")
+    add(
+        "--fold",
+        action="store_true",
+        help="gptq: AWQ-style smoothing, folded into norms; the base's LoRAs no longer fit",
+    )
     add("--force", action="store_true", help="replace the model in FOLDER")
-    add("--trust-remote-code", action="store_true", help="let the model's own Python code run")
 
 
 def quantize(options: argparse.Namespace) -> int:
     """Quantize a model as a recipe says, and write it as a compressed-tensors checkpoint."""
     with quiet_libraries():
-        from vllm_mixedq.planner import export
+        from vllm_mixedq.planner.export import run as export
 
-        result = export.quantize(**given(options))
+        result = export.quantize(**arguments.given(options))
     for warning in result.warnings:
         print(f"warning: {warning}", file=sys.stderr)
     folder = printable(str(result.folder))
-    print(f"Wrote {folder}: {result.bits:.3f} bits a weight, {result.total_bytes / 2**20:,.1f} MiB.")
+    print(f"Wrote {folder}: {result.bits:.3f} bits a weight, {format_bytes(result.total_bytes, unit='MiB')}.")
     for loader, refusals in (("Stock vLLM", result.stock_refuses), ("Transformers", result.transformers_refuses)):
         print(*_refusal_lines(loader, refusals), sep="\n")
     if result.stock_refuses:

@@ -1,10 +1,13 @@
 """Decides whether this machine needs the host platform."""
 
+import importlib
+import logging
 import os
 from contextlib import suppress
 from importlib.metadata import entry_points
 from pathlib import Path
 
+from vllm_mixedq.engine.compat.releases import lacking
 from vllm_mixedq.errors import MixedqError, UnsupportedError
 
 PLATFORM_CLASS = "vllm_mixedq.host.platform.HostPlatform"
@@ -13,9 +16,14 @@ DEVICE_FOLDER = Path("/dev")
 
 
 def detect() -> str | None:
-    """The host platform's class name, or None where vLLM has, or ought to have, another platform."""
+    """Return the host platform's class name, or None where vLLM has, or ought to have, another platform."""
     # vLLM swallows what a detector raises, so an invalid switch is left to `check_engine_is_wanted`.
     if _switch() == "off" or _has_nvidia_device() or _has_other_plugin() or _has_builtin_platform():
+        return None
+    try:
+        importlib.import_module(PLATFORM_CLASS.rpartition(".")[0])
+    except Exception as failure:  # vLLM would import it next, and a failure there ends every `vllm` command
+        logging.getLogger("vllm.mixedq.host").warning("vLLM found no accelerator, and %s", lacking(failure))
         return None
     return PLATFORM_CLASS
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.forward_context import set_forward_context
 
-from vllm_mixedq.host.attention_plan import AttentionPlan
+from vllm_mixedq.host.attention.plan import AttentionPlan
 
 
 class Drafter:
@@ -48,7 +48,7 @@ class Drafter:
     def _forward(
         self, token_ids: Tensor, positions: Tensor, hidden_states: Tensor, plans: dict[str, AttentionPlan] | None
     ) -> tuple[Tensor, Tensor]:
-        """The states that give logits, and those that the next guess starts from."""
+        """Return the states that give logits, and those that the next guess starts from."""
         slots = {name: plan.slot_mapping for name, plan in (plans or {}).items()}
         with set_forward_context(plans, self._config, num_tokens=len(token_ids), slot_mapping=slots):
             result = self.model(input_ids=token_ids, positions=positions, hidden_states=hidden_states)

@@ -5,11 +5,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
 from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
 
-from vllm_mixedq.engine.expert_kernel import activation_of
+from vllm_mixedq.engine.compat import private
+from vllm_mixedq.engine.methods.moe_kernel import activation_of
 
 
 # A custom op, because Dynamo cannot trace a loop over whichever experts the router picked.
@@ -37,15 +39,15 @@ def _(x: Tensor, weights: Tensor, biases: Tensor | None, expert_ids: Tensor) -> 
 
 
 def local_expert_ids(expert_ids: Tensor, expert_map: Tensor | None) -> Tensor:
-    """This rank's number for each expert. Another rank's expert is -1, as a padding token's already is."""
+    """Return this rank's number for each expert. Another rank's expert is -1, as a padding token's already is."""
     return expert_ids if expert_map is None else torch.where(expert_ids < 0, -1, expert_map[expert_ids])
 
 
 class HostExperts(LoRAExpertsMixin, CPUUnquantizedExperts):
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
-        """The weights are used as they were loaded."""
+        """Leave the weights as they were loaded."""
 
-    def apply(
+    def apply(  # type: ignore[override]
         self,
         output: Tensor,
         hidden_states: Tensor,
@@ -60,21 +62,42 @@ class HostExperts(LoRAExpertsMixin, CPUUnquantizedExperts):
         """Write the weighted sum of each token's experts to `output`. `w1` is gate and up, and `w2` is down."""
         ids = local_expert_ids(topk_ids, expert_map)
         shares = torch.ones_like(topk_weights) if apply_router_weight_on_input else topk_weights
-        lora = self._lora_context
-        shapes = {"w1": w1, "w2": w2, "num_tokens": len(ids), "top_k_num": ids.shape[1], "topk_weights": shares}
+        lora = private.lora_context(self)
+        num_tokens, top_k = ids.shape
 
         gate_up = grouped_linear(hidden_states, w1, self.w1_bias, ids)
         if lora is not None:
-            _, lora_ids, _, _ = self.apply_w13_lora(
-                lora, y=gate_up, x=hidden_states, topk_ids=topk_ids, expert_map=expert_map, **shapes
-            )
+            lora_ids = self.apply_w13_lora(
+                lora,
+                y=gate_up,
+                x=hidden_states,
+                topk_ids=topk_ids,
+                topk_weights=shares,
+                expert_map=expert_map,
+                w1=w1,
+                w2=w2,
+                num_tokens=num_tokens,
+                top_k_num=top_k,
+            )[1]
         gated = activation_of(self.moe_config)(gate_up.flatten(0, 1)).view(*ids.shape, -1)
         down = grouped_linear(gated, w2, self.w2_bias, ids).float() * shares.unsqueeze(2)
         if lora is not None:
-            unused = dict.fromkeys(("sorted_token_ids_lora", "num_tokens_post_padded_lora", "token_lora_mapping"))
-            self.apply_w2_lora(lora, y=down, x=gated, expert_ids_lora=lora_ids, **unused, **shapes)
+            self.apply_w2_lora(
+                lora,
+                y=down,
+                x=gated,
+                expert_ids_lora=lora_ids,
+                topk_weights=shares,
+                sorted_token_ids_lora=None,
+                num_tokens_post_padded_lora=None,
+                token_lora_mapping=None,
+                w1=w1,
+                w2=w2,
+                num_tokens=num_tokens,
+                top_k_num=top_k,
+            )
         output.copy_(down.sum(1))
 
 
-def select_backend(moe_config: Any) -> tuple[UnquantizedMoeBackend, type[HostExperts]]:
+def select_backend(moe_config: FusedMoEConfig) -> tuple[UnquantizedMoeBackend, type[HostExperts]]:
     return UnquantizedMoeBackend.CPU, HostExperts

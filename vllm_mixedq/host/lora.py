@@ -37,7 +37,7 @@ class HostPunicaWrapper(PunicaWrapperCPU):
         _add(y, torch.cat(deltas, dim=2), add_inputs)
         return None, pairs, None, None
 
-    def add_lora_w2(
+    def add_lora_w2(  # type: ignore[override]
         self,
         y: Tensor,
         x: Tensor,
@@ -55,7 +55,7 @@ class HostPunicaWrapper(PunicaWrapperCPU):
 
 
 def _delta(x: Tensor, a: Tensor, b: Tensor, pairs: Tensor) -> Tensor:
-    """`a` and `b` are `[adapters, experts, N, K]`."""
+    """Return each token's LoRA product for its (adapter, expert) pairs. `a` and `b` are `[adapters, experts, N, K]`."""
     return grouped_linear(grouped_linear(x.to(a.dtype), a.flatten(0, 1), None, pairs), b.flatten(0, 1), None, pairs)
 
 

@@ -1,4 +1,4 @@
-"""The norm, the rotary embedding and decoding's attention, each as one call to `csrc/host`.
+"""The norm, the rotary embedding, SwiGLU and decoding's attention, each as one call to `csrc/host`.
 
 A function returns None or False for operands that its kernel does not take, and the caller then uses PyTorch.
 """
@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_mixedq.host.attention_plan import AttentionPlan
-from vllm_mixedq.kernels.cpu_library import DTYPES, built_library, failure
+from vllm_mixedq.host.attention.plan import AttentionPlan
+from vllm_mixedq.kernels.cpu.library import DTYPES, built_library, failure
 
 # These mirror `layers.h`.
 _NORM, _ROTATION, _DECODING = struct.Struct("5P5qd"), struct.Struct("6P10q"), struct.Struct("7P11qd")
-LANES, LONGEST_ROW, LARGEST_HEAD, LARGEST_GROUP = 8, 16384, 256, 8192
+_GATING = struct.Struct("2P3q")
+ENTRY_POINTS = "mixedq_normalize", "mixedq_rotate", "mixedq_gate", "mixedq_decode"
+LANES, MAX_ROW_SIZE, MAX_HEAD_SIZE, MAX_GROUP_SIZE = 8, 16384, 256, 8192
 
 
 def normalize(layer: Any, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor] | None:
@@ -22,7 +24,7 @@ def normalize(layer: Any, x: Tensor, residual: Tensor | None = None) -> Tensor |
     if not _is_plain(x) or not layer.has_weight or layer.variance_size_override is not None:
         return None
     weight, size = layer.weight, x.shape[-1]
-    if weight.dtype != x.dtype or weight.shape != (size,) or size % LANES or size > LONGEST_ROW:
+    if weight.dtype != x.dtype or weight.shape != (size,) or size % LANES or size > MAX_ROW_SIZE:
         return None
     rows: tuple[int, ...]
     if x.is_contiguous():
@@ -56,7 +58,7 @@ def rotate(layer: Any, positions: Tensor, query: Tensor, key: Tensor | None = No
         and positions.shape == (num_tokens,) == (num_keys,)
         and positions.stride(0) == query_step == key_step == 1
         and table.is_contiguous()
-        and table.shape[1] <= head_size <= LARGEST_HEAD
+        and table.shape[1] <= head_size <= MAX_HEAD_SIZE
         and query_size % head_size == key_size % head_size == 0
     ):
         return None
@@ -67,13 +69,22 @@ def rotate(layer: Any, positions: Tensor, query: Tensor, key: Tensor | None = No
     return rotated
 
 
+def silu_and_mul(x: Tensor) -> Tensor | None:
+    """vLLM's `SiluAndMul`, for `[tokens, 2 * size]`."""
+    if not _is_plain(x) or x.ndim != 2 or not x.is_contiguous() or x.shape[1] % (2 * LANES):
+        return None
+    out = x.new_empty(x.shape[0], x.shape[1] // 2)
+    _call("mixedq_gate", _GATING.pack(x.data_ptr(), out.data_ptr(), *out.shape, DTYPES[x.dtype]))
+    return out
+
+
 def decode(
     attention: Any, query: Tensor, key: Tensor, value: Tensor, cache: Tensor, plan: AttentionPlan, output: Tensor
 ) -> bool:
     """Plain attention, as `HostAttention.forward` is given it, for a step in which each request has one token."""
     size, num_kv_heads = attention.head_size, attention.num_kv_heads
     group_size = attention.num_heads // num_kv_heads
-    if plan.num_prefills or size % LANES or size > LARGEST_HEAD or group_size * size > LARGEST_GROUP:
+    if plan.num_prefills or size % LANES or size > MAX_HEAD_SIZE or group_size * size > MAX_GROUP_SIZE:
         return False
     operands = (query, key, value) if attention.owns_cache else (query,) * 3
     strides = [operand.stride() for operand in operands]
@@ -95,7 +106,7 @@ def decode(
 
 
 def _is_plain(x: Tensor) -> bool:
-    """Whether nothing is tracing `x`, and there is a library to give it to."""
+    """Say whether nothing is tracing `x`, and there is a library to give it to."""
     return (
         not torch.compiler.is_compiling()
         and type(x) is Tensor

@@ -58,7 +58,8 @@ class HostPlatform(CpuPlatform):
             compilation.backend != cls.get_compile_backend()
             or vllm_config.optimization_level != VllmConfig.optimization_level
         )
-        if compilation.mode is None and not asked_to_compile:
+        # An unset mode is None in vLLM 0.35, and a sentinel after it.
+        if not isinstance(compilation.mode, int) and not asked_to_compile:
             compilation.mode = CompilationMode.NONE
         compilation.cudagraph_mode = CUDAGraphMode.NONE
         if not {"all", "none"} & set(compilation.custom_ops):
@@ -119,8 +120,8 @@ class HostPlatform(CpuPlatform):
         if attn_selector_config.use_sparse:
             raise refusals.unsupported("sparse attention")
         if attn_selector_config.use_mla:
-            return "vllm_mixedq.host.latent_attention.HostLatentAttentionBackend"
-        return "vllm_mixedq.host.attention.HostAttentionBackend"
+            return "vllm_mixedq.host.attention.latent.HostLatentAttentionBackend"
+        return "vllm_mixedq.host.attention.backend.HostAttentionBackend"
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:

@@ -1,11 +1,9 @@
 """vLLM's Ray executor, where each rank takes one of the cluster's CPUs in place of a GPU."""
 
-from typing import Any
-
 import ray
 from vllm.v1.executor.ray_executor_v2 import RayExecutorV2, RayWorkerProc
 
-from vllm_mixedq.host.patches import patch_ray_worker
+from vllm_mixedq.host.patches import patch_ray_executor
 
 
 class HostRayWorker(RayWorkerProc):
@@ -14,11 +12,7 @@ class HostRayWorker(RayWorkerProc):
 
 
 class HostRayExecutor(RayExecutorV2):
-    def _init_executor(self) -> None:
-        patch_ray_worker(HostRayWorker)
-        super()._init_executor()
+    """vLLM's executor, as a subclass so that the patch below changes only ours."""
 
-    @staticmethod
-    def _get_actor_resource_kwargs() -> dict[str, Any]:
-        # The placement group has reserved the CPU.
-        return {}
+
+patch_ray_executor(HostRayExecutor, actor_class=HostRayWorker)

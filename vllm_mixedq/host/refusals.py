@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from vllm.exceptions import VLLMValidationError
 
 from vllm_mixedq.errors import UnsupportedError
-from vllm_mixedq.host.paged_cache import FP8_TYPES
+from vllm_mixedq.host.attention.paged_cache import FP8_TYPES
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -25,6 +25,8 @@ MAX_LISTED_TOKENS = 1024
 MAX_STOP_TOKENS = 112
 # The runner adds the prompt's length to these, and keeps the sum as an int32.
 MAX_COUNT = 2**30
+# The sampler keeps it as a float32, and multiplies or divides logits by it.
+MAX_PENALTY = 1e30
 
 
 class UnsupportedRequestError(VLLMValidationError, UnsupportedError):
@@ -50,6 +52,11 @@ def check_request(inputs: dict[str, Any], params: SamplingParams | PoolingParams
         return
     if params.seed is not None and not -(2**63) <= params.seed < 2**63:
         raise UnsupportedRequestError(_message("a seed wider than 64 signed bits", "Pass a smaller one"))
+    if not 1 / MAX_PENALTY <= params.repetition_penalty <= MAX_PENALTY:
+        bounds = f"{1 / MAX_PENALTY:g} to {MAX_PENALTY:g}"
+        raise UnsupportedRequestError(_message(f"a repetition_penalty outside {bounds}", "Pass one nearer to 1"))
+    if any(isinstance(count, float) for count in (params.logprobs, params.prompt_logprobs)):
+        raise UnsupportedRequestError(_message("a fractional number of logprobs", "Pass an integer"))
     for name, count in (("max_tokens", params.max_tokens or 0), ("min_tokens", params.min_tokens)):
         if count > MAX_COUNT:
             raise UnsupportedRequestError(_message(f"{name} above {MAX_COUNT}", "Pass a smaller value"))
@@ -68,7 +75,7 @@ def _message(feature: str, fix: str) -> str:
 
 
 def _features(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
-    """Each missing feature as (whether the config asks for it, its name, the fix)."""
+    """Yield each missing feature as (whether the config asks for it, its name, the fix)."""
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
     offload, lora = config.offload_config, config.lora_config
     dtype = str(model.dtype).removeprefix("torch.")
@@ -87,7 +94,7 @@ def _features(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
         f"a KV cache in {cache.cache_dtype}",
         f"Pass --kv-cache-dtype {dtype} or fp8",
     )
-    options = (
+    options: tuple[tuple[object, str, str], ...] = (
         (lora and config.compilation_config.mode, "LoRA in a compiled model", "--compilation-config"),
         (lora and lora.fully_sharded_loras and model.is_moe, "fully sharded LoRA on experts", "--fully-sharded-loras"),
         (config.watermark_config, "watermarking", "--watermark-config"),
@@ -114,6 +121,7 @@ def _features(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
 
 def _speculation_variants(config: VllmConfig) -> Iterator[tuple[object, str]]:
     model, parallel, draft = config.model_config, config.parallel_config, config.speculative_config
+    assert draft is not None
     yield draft.method not in ("eagle", "mtp"), f"by {draft.method}, only by eagle or mtp"
     yield draft.method == "mtp" and draft.use_multi_module_mtp(), "with several MTP modules"
     yield draft.rejection_sample_method != "standard", f"with {draft.rejection_sample_method} rejection"

@@ -19,7 +19,7 @@ DEFAULT_CACHE_BYTES = GIB
 
 
 def thread_count(config: VllmConfig) -> int:
-    """Threads for one rank, such that all ranks together have no more threads than there are cores."""
+    """Return one rank's threads, such that all ranks together have no more threads than there are cores."""
     if "OMP_NUM_THREADS" in os.environ:
         return torch.get_num_threads()
     cores = min(torch.get_num_threads(), available_cpu_count())
@@ -27,7 +27,7 @@ def thread_count(config: VllmConfig) -> int:
 
 
 def kv_cache_bytes(config: VllmConfig, layers: Collection[KVCacheLayerConfig]) -> int:
-    """The size of one rank's KV cache: what the user asked for, or else a modest default."""
+    """Return the size of one rank's KV cache: what the user asked for, or else a modest default."""
     free = _free_memory() // _local_ranks(config)
     asked = _asked_cache_bytes(config)
     if asked is None:

@@ -16,17 +16,19 @@ from vllm.v1.worker.cpu.input_batch import BatchReqState, InputBatch
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
 
+from vllm_mixedq.host import patches
 from vllm_mixedq.host.drafting import Drafter
 
 
 class SpeculatingRunner(StandaloneCPUModelRunner):
-    """A request's tokens in a step are its last sampled token, then the draft's guesses."""
+    """The model runner with a draft. A request's tokens in a step are its last sampled one, then the draft's."""
 
     _proposals: DraftTokenIds | None = None
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
         # The scheduler sends a grammar's mask for every token that could be guessed.
+        assert self.structured_outputs_worker is not None
         self.structured_outputs_worker.mask_stride = 1 + self.vllm_config.num_speculative_tokens
         layers = self.compilation_config.static_forward_context
         target_layers = set(layers)
@@ -41,16 +43,12 @@ class SpeculatingRunner(StandaloneCPUModelRunner):
         proposals, self._proposals = self._proposals, None
         return proposals
 
-    @torch.inference_mode()
-    def _dummy_run(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        result = super()._dummy_run(*args, **kwargs)
-        self.drafter.warm_up(result[0])
-        return result
-
     def prepare_inputs(self, scheduler_output: SchedulerOutput, batch_req_state: BatchReqState) -> InputBatch:
         batch = super().prepare_inputs(scheduler_output, batch_req_state)
-        self._guesses = [scheduler_output.scheduled_spec_decode_tokens.get(request, []) for request in batch.req_ids]
-        for guesses, last in zip(self._guesses, batch.logits_indices.tolist(), strict=True):
+        self._draft_tokens = [
+            scheduler_output.scheduled_spec_decode_tokens.get(request, []) for request in batch.req_ids
+        ]
+        for guesses, last in zip(self._draft_tokens, batch.logits_indices.tolist(), strict=True):
             tokens = [int(batch.input_ids[last]), *guesses]
             # The scheduler pads with -1, which no sample equals.
             batch.input_ids[last - len(guesses) : last + 1] = torch.tensor(tokens).clamp(min=0)
@@ -62,14 +60,15 @@ class SpeculatingRunner(StandaloneCPUModelRunner):
 
     @torch.inference_mode()
     def sample_tokens(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput | None:
-        state = self.execute_model_state  # type: ignore[has-type]
+        state = self.execute_model_state
         if state is None:
             return None
         batch, hidden_states = state.input_batch, state.hidden_states
-        counts = torch.tensor([len(guesses) for guesses in self._guesses], dtype=torch.int32)
+        counts = torch.tensor([len(guesses) for guesses in self._draft_tokens], dtype=torch.int32)
         certain = replace(batch, logits_indices=batch.logits_indices - counts, seq_lens=batch.seq_lens - counts)
         self.execute_model_state = state._replace(input_batch=certain)
         output = super().sample_tokens(grammar_output)
+        assert output is not None and hidden_states is not None
         self._verify(output, certain, hidden_states)
         # Only a request's first token is masked, so those with a grammar get no guesses.
         excluded = set(grammar_output.structured_output_request_ids if grammar_output else ())
@@ -80,19 +79,21 @@ class SpeculatingRunner(StandaloneCPUModelRunner):
         """Extend each request's one sampled token for as long as it equals the guess."""
         firsts = batch.logits_indices.tolist()
         spans = [
-            range(first + 1, first + 1 + len(guesses)) for first, guesses in zip(firsts, self._guesses, strict=True)
+            range(first + 1, first + 1 + len(guesses))
+            for first, guesses in zip(firsts, self._draft_tokens, strict=True)
         ]
         guessed = [token for span in spans for token in span]
         if not guessed:
             return
-        logits = self.model.compute_logits(hidden_states[guessed])
+        logits = self.model.compute_logits(hidden_states[guessed])  # type: ignore[operator]
         if self.masked_token_ids is not None:
             logits.index_fill_(-1, self.masked_token_ids, -torch.inf)
         logits_at = dict(zip(guessed, logits.split(1), strict=True))
 
+        assert self.sampler is not None
         logprobs: list[list[LogprobsLists]] = [[] for _ in spans]
         for request, sampled in enumerate(output.sampled_token_ids):
-            for guess, token in zip(self._guesses[request], spans[request], strict=True):
+            for guess, token in zip(self._draft_tokens[request], spans[request], strict=True):
                 if sampled[-1] != guess:
                     break
                 alone = _one_token(batch, request, token)
@@ -125,8 +126,11 @@ class SpeculatingRunner(StandaloneCPUModelRunner):
         self._proposals = DraftTokenIds([batch.req_ids[request] for request in requests], guesses)
 
 
+patches.after_dummy_run(SpeculatingRunner, lambda runner, hidden_states: runner.drafter.warm_up(hidden_states))
+
+
 def _one_token(batch: InputBatch, request: int, token: int) -> InputBatch:
-    """The batch in which `request` is alone, and samples after the step's `token`."""
+    """Return the batch in which `request` is alone, and samples after the step's `token`."""
     one = slice(request, request + 1)
     length = batch.positions[token : token + 1].int() + 1
     return replace(
@@ -153,4 +157,9 @@ def _join_logprobs(firsts: LogprobsLists, later: list[list[LogprobsLists]]) -> L
         for index, (token_ids, logprobs, ranks, _) in enumerate(rows, start + 1):
             width = token_ids.shape[1]
             arrays[0][index, :width], arrays[1][index, :width], arrays[2][index] = token_ids[0], logprobs[0], ranks[0]
-    return LogprobsLists(*arrays, starts.tolist())
+    return LogprobsLists(
+        logprob_token_ids=arrays[0],
+        logprobs=arrays[1],
+        sampled_token_ranks=arrays[2],
+        cu_num_generated_tokens=starts.tolist(),
+    )

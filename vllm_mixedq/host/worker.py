@@ -5,7 +5,7 @@ import vllm.v1.worker.cpu.shm  # noqa: F401
 
 # isort: split
 import gc
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -17,9 +17,9 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from vllm_mixedq.host import resources, sleep
-from vllm_mixedq.host.patches import patch_compiler, patch_worker
+from vllm_mixedq.host import patches, resources, sleep
 from vllm_mixedq.host.refusals import unsupported
+from vllm_mixedq.host.replay import Replayer, can_replay
 
 WARM_UP_TOKENS = 8
 
@@ -27,10 +27,13 @@ WARM_UP_TOKENS = 8
 class HostWorker(Worker):
     """Stands in for vLLM's CPU worker, which needs the CPU build's NUMA ops and preloaded libraries."""
 
+    model_runner: StandaloneCPUModelRunner  # type: ignore[assignment]
+    replayer: Replayer | None = None
+
     def init_device(self) -> None:
-        patch_worker()
+        patches.patch_worker()
         if self.compilation_config.mode == CompilationMode.VLLM_COMPILE:
-            patch_compiler()
+            patches.patch_compiler()
         torch.set_num_threads(resources.thread_count(self.vllm_config))
         self.device = torch.device("cpu")
         init_worker_distributed_environment(
@@ -55,7 +58,10 @@ class HostWorker(Worker):
         # fail at start, rather than end the engine on the first request.
         num_tokens = min(WARM_UP_TOKENS, self.scheduler_config.max_num_batched_tokens)
         with self._compiler_stance():
-            self.model_runner._dummy_run(num_tokens, skip_attn=True, is_profile=True)
+            patches.dummy_run(self.model_runner, num_tokens=num_tokens)
+        if can_replay(self.vllm_config):
+            model = self.model_runner.model
+            model.forward = self.replayer = Replayer(model, self.vllm_config)
         set_random_seed(self.model_config.seed)
         return CompilationTimes(
             language_model=self.compilation_config.compilation_time,
@@ -67,29 +73,46 @@ class HostWorker(Worker):
             return super().execute_model(*args, **kwargs)
 
     def execute_dummy_batch(self) -> None:
-        """An idle data-parallel rank still serves its experts to the others. It has no attention to compute."""
+        """Run a step with no attention, since an idle data-parallel rank still serves its experts to the others."""
         with self._compiler_stance():
-            self.model_runner._dummy_run(1, skip_attn=True, is_profile=True, num_active_loras=0)
+            patches.dummy_run(self.model_runner, num_tokens=1, num_active_loras=0)
 
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
         with torch.compiler.set_stance("force_eager"):
             return super().sample_tokens(*args, **kwargs)
 
+    def get_model(self) -> torch.nn.Module:
+        """Return the model, to a caller such as `apply_model` that may change it."""
+        self._discard_recordings()
+        return super().get_model()
+
+    def reload_weights(self, *args: Any, **kwargs: Any) -> Any:
+        self._discard_recordings()
+        return super().reload_weights(*args, **kwargs)
+
+    def shutdown(self) -> None:
+        if self.replayer:
+            # The model and its replayer refer to each other.
+            del self.model_runner.model.forward, self.replayer
+        super().shutdown()
+
     def sleep(self, level: int = 1) -> None:
-        """Level 1 would move the weights to the CPU, where they are. Level 2 drops them, until a reload."""
+        """Release the KV cache, and at level 2 the weights. Level 1 would move those to the CPU, where they are."""
         sleep.release(self.model_runner.kv_caches)
         if level == 2:
-            model = self.model_runner.model
-            dropped, parameters = self._discardable_parameters(model), self._get_sleep_parameters(model).values()
-            sleep.release(parameter for parameter in parameters if parameter.untyped_storage().data_ptr() in dropped)
+            sleep.release(patches.discardable_parameters(self, self.model_runner.model))
 
     def wake_up(self, tags: list[str] | None = None) -> None:
-        """Released memory comes back as it is written."""
+        """Do nothing, since released memory comes back as it is written."""
 
     def discard(self, tags: tuple[str, ...]) -> None:
         if set(tags) - {"kv_cache"}:
             raise unsupported(f"discarding {', '.join(tags)}", "Sleep at level 2 instead")
         sleep.release(self.model_runner.kv_caches)
+
+    def _discard_recordings(self) -> None:
+        if self.replayer:
+            self.replayer.reset()
 
     def _runner_class(self) -> type[StandaloneCPUModelRunner]:
         if self.speculative_config is None:
@@ -98,7 +121,7 @@ class HostWorker(Worker):
 
         return SpeculatingRunner
 
-    def _compiler_stance(self) -> Any:
+    def _compiler_stance(self) -> AbstractContextManager[object]:
         # vLLM wraps small helpers in torch.compile whatever the mode. Each would stall the first request that
         # uses it for many seconds, and need a C++ compiler.
         eager = self.compilation_config.mode == CompilationMode.NONE

@@ -1,4 +1,4 @@
-"""What comes between an expert's two multiplications, in PyTorch. The names are vLLM's."""
+"""The activation functions between an expert's two projections, in PyTorch. The names are vLLM's."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 @dataclass(frozen=True)
 class Activation:
+    """An activation function and its parameters. A gated one takes gate and up together, and returns half as wide."""
+
     name: str = "silu"
     limit: float | None = None
     alpha: float = 1.0

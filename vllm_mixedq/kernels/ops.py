@@ -1,52 +1,51 @@
-"""The one custom op behind every quantized layer.
+"""The custom op behind every quantized linear layer, and the spec that it shares with the grouped and lookup ops.
 
-It is opaque to torch.compile, so whatever depends on the batch size is decided inside it, at each call.
+An op is opaque to torch.compile, so whatever depends on the batch size is decided inside it, at each call.
 """
 
 import functools
-import importlib
+import pkgutil
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function_unary
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from vllm_mixedq.kernels.base import Config, GroupedOperands, Kernel, Operands
+from vllm_mixedq.kernels.base import Bound, Config, GroupedOperands, Kernel, Operands
+from vllm_mixedq.kernels.bound_calls import BoundCalls
 from vllm_mixedq.numerics.packing import packed_length
 from vllm_mixedq.numerics.weights import QuantizedWeight
-from vllm_mixedq.schemes import kernels
+from vllm_mixedq.schemes import kernel_support
 from vllm_mixedq.schemes.elements import Scale
 from vllm_mixedq.schemes.names import name_of, parse_input, parse_weight
-from vllm_mixedq.schemes.schema import InputScheme, WeightScheme, ceil_div
+from vllm_mixedq.schemes.schema import ActivationScheme, WeightScheme, ceil_div
 from vllm_mixedq.schemes.targets import Target, parse_target
 
 _INPUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _SCALE_DTYPES = {Scale.FP32: (torch.float32,), Scale.HALF: _INPUT_DTYPES}
 
 
-# Each is imported on first use: a CPU user never pays for importing Triton.
-_OWN_KERNELS = {
-    kernels.TRITON: ("triton.launch", "TritonKernel"),
-    kernels.CUDA: ("cuda", "CudaKernel"),
-    kernels.NATIVE_CPU: ("cpu", "CpuKernel"),
-    kernels.REFERENCE: ("reference", "ReferenceKernel"),
-}
 _KERNELS: dict[str, Kernel] = {}
+_BOUND_CALLS: BoundCalls[Bound] = BoundCalls()
 
 
 def kernel_named(name: str) -> Kernel:
+    """Return this process's instance of a kernel."""
     if name not in _KERNELS:
-        module, kernel_class = _OWN_KERNELS[name]
-        _KERNELS[name] = getattr(importlib.import_module(f"vllm_mixedq.kernels.{module}"), kernel_class)()
+        # Imported on first use, so that a CPU user never pays for importing Triton.
+        _KERNELS[name] = pkgutil.resolve_name(kernel_support.KERNEL_SPECS[name].import_path)()
     return _KERNELS[name]
 
 
 def add_kernel(name: str, kernel: Kernel) -> None:
-    """Let the op run a kernel from elsewhere. The name has no spaces, colons or semicolons."""
+    """Register a kernel that is not ours, so that the op can run it. The name has no spaces, colons or semicolons."""
     _KERNELS[name] = kernel
 
 
-class Turn(NamedTuple):
+class KernelRange(NamedTuple):
     """A kernel's range of batch sizes: up to `max_tokens`, or with 0, all the rest."""
 
     kernel: str
@@ -57,19 +56,19 @@ class Turn(NamedTuple):
         return f"{self.kernel}:{','.join(map(str, self.config or ()))}:{self.max_tokens}"
 
     @staticmethod
-    def parse(text: str) -> "Turn":
+    def parse(text: str) -> "KernelRange":
         kernel, config, max_tokens = text.split(":")
-        return Turn(kernel, tuple(map(int, config.split(","))) if config else None, int(max_tokens))
+        return KernelRange(kernel, tuple(map(int, config.split(","))) if config else None, int(max_tokens))
 
 
-@dataclass(frozen=True)
-class Multiplication:
-    """All of a multiplication but its tensors. It reaches the op as text, so a saved graph describes itself."""
+@dataclass(frozen=True, kw_only=True)
+class OpSpec:
+    """An op's arguments other than its tensors. It reaches the op as text, so a saved graph describes itself."""
 
-    turns: tuple[Turn, ...]
-    """Their kernels all read one layout."""
+    ranges: tuple[KernelRange, ...]
+    """The kernel for each batch size, in increasing order. They all read one layout."""
     weight: WeightScheme
-    input: InputScheme | None
+    input: ActivationScheme | None
     target: Target
     rows: int
     cols: int
@@ -77,31 +76,58 @@ class Multiplication:
     batch_invariant: bool = False
 
     def __str__(self) -> str:
-        words = ";".join(map(str, self.turns)), name_of(self.weight), name_of(self.input), self.target.name
+        words = ";".join(map(str, self.ranges)), name_of(self.weight), name_of(self.input), self.target.name
         return " ".join(map(str, (*words, self.rows, self.cols, *self.block, int(self.batch_invariant))))
 
     @staticmethod
     @functools.cache
-    def parse(text: str) -> "Multiplication":
-        turns, weight_name, input_name, target, *numbers = text.split()
+    def parse(text: str) -> "OpSpec":
+        ranges, weight_name, input_name, target, *numbers = text.split()
         rows, cols, height, width, batch_invariant = map(int, numbers)
         weight = parse_weight(weight_name)
         assert weight is not None
-        schemes = weight, parse_input(input_name), parse_target(target)
-        return Multiplication(
-            tuple(map(Turn.parse, turns.split(";"))), *schemes, rows, cols, (height, width), bool(batch_invariant)
+        return OpSpec(
+            ranges=tuple(map(KernelRange.parse, ranges.split(";"))),
+            weight=weight,
+            input=parse_input(input_name),
+            target=parse_target(target),
+            rows=rows,
+            cols=cols,
+            block=(height, width),
+            batch_invariant=bool(batch_invariant),
+        )
+
+    @staticmethod
+    def for_weight(
+        weight: QuantizedWeight,
+        ranges: Iterable[KernelRange],
+        *,
+        input: ActivationScheme | None,
+        target: Target,
+        batch_invariant: bool = False,
+    ) -> "OpSpec":
+        """Return the spec that runs a matrix, or a stack of experts, on those kernels."""
+        return OpSpec(
+            ranges=tuple(ranges),
+            weight=weight.scheme,
+            input=input,
+            target=target,
+            rows=weight.rows,
+            cols=weight.cols,
+            block=weight.block,
+            batch_invariant=batch_invariant,
         )
 
     @property
     def kernel(self) -> str:
         """The kernel that lays the weight out."""
-        return self.turns[0].kernel
+        return self.ranges[0].kernel
 
-    def turn_for(self, num_tokens: int) -> Turn:
-        for turn in self.turns:
-            if num_tokens <= turn.max_tokens:
+    def range_for(self, num_tokens: int) -> KernelRange:
+        for kernel_range in self.ranges:
+            if num_tokens <= kernel_range.max_tokens:
                 break
-        return turn
+        return kernel_range
 
     def weight_from(
         self, codes: Tensor, scales: Tensor, zeros: Tensor | None, global_scales: Tensor | None
@@ -119,38 +145,39 @@ class Multiplication:
         return kernel_named(self.kernel).prepare(plain)
 
     def check(self, operands: Operands | GroupedOperands, experts: tuple[int, ...] = ()) -> None:
-        """Kernels take raw pointers, so nothing that does not fit may reach one. A stack has `experts`, as `(E,)`."""
+        """Raise unless the operands fit this spec, since kernels take raw pointers. A stack's `experts` is `(E,)`."""
         x, weight = operands.x, operands.weight
         if x.dtype not in _INPUT_DTYPES or x.ndim != 2 or x.shape[1] != self.cols:
             raise ValueError(f"the input must be bf16, fp16 or fp32 [M, {self.cols}], not {x.dtype} {list(x.shape)}")
         device = x.device
-        if self.kernel == kernels.NATIVE_CPU and not x.is_cpu:
+        if self.kernel == kernel_support.NATIVE_CPU and not x.is_cpu:
             raise ValueError(f"the cpu kernel cannot run on {device}; quantize the layer on that device")
         wanted = self._layouts
-        _require("codes", weight.codes, (*experts, *wanted.codes.shape), (torch.uint8,), device)
+        require_tensor("codes", weight.codes, (*experts, *wanted.codes.shape), (torch.uint8,), device)
         scale_dtypes = _SCALE_DTYPES.get(self.weight.scale, (torch.uint8,))
-        _require("scales", weight.scales, (*experts, *wanted.scales.shape), scale_dtypes, device)
+        require_tensor("scales", weight.scales, (*experts, *wanted.scales.shape), scale_dtypes, device)
         if operands.bias is not None:
-            _require("bias", operands.bias, (*experts, self.rows), (x.dtype,), device)
+            require_tensor("bias", operands.bias, (*experts, self.rows), (x.dtype,), device)
         if wanted.zeros is not None:
-            _require("zero points", weight.zeros, (*experts, *wanted.zeros.shape), (torch.uint8,), device)
+            require_tensor("zero points", weight.zeros, (*experts, *wanted.zeros.shape), (torch.uint8,), device)
         elif weight.zeros is not None:
             raise ValueError(f"{name_of(self.weight)} has no zero points")
         if self.weight.global_scale or weight.global_scales is not None:
             count = 0 if weight.global_scales is None else weight.global_scales.shape[-1]
             shape = *experts, count if count and self.rows % count == 0 else 1
-            _require("global scales", weight.global_scales, shape, (torch.float32,), device)
+            require_tensor("global scales", weight.global_scales, shape, (torch.float32,), device)
         if operands.input_scale is not None or (self.input is not None and self.input.static):
-            _require("input scale", operands.input_scale, (1,), (torch.float32,), device)
+            require_tensor("input scale", operands.input_scale, (1,), (torch.float32,), device)
 
 
-def _require(
+def require_tensor(
     name: str,
     tensor: Tensor | None,
     shape: tuple[int, ...],
     dtypes: tuple[torch.dtype, ...],
     device: torch.device,
 ) -> None:
+    """Raise unless the tensor is contiguous, with this shape and device and one of these dtypes."""
     if tensor is None or not (
         tensor.shape == shape and tensor.dtype in dtypes and tensor.device == device and tensor.is_contiguous()
     ):
@@ -168,17 +195,43 @@ def _linear(
     bias: Tensor | None,
     description: str,
 ) -> Tensor:
-    job = Multiplication.parse(description)
-    weight = job.weight_from(codes, scales, zeros, global_scales)
-    turn = job.turn_for(x.shape[0])
-    x = x if x.stride(-1) == 1 else x.contiguous()
-    operands = Operands(x, weight, bias, job.input, input_scale, job.target, job.batch_invariant, turn.config)
-    job.check(operands)
-    return kernel_named(turn.kernel).multiply(operands) if x.shape[0] else x.new_empty(0, job.rows)
+    spec = OpSpec.parse(description)
+    num_tokens = x.shape[0]
+    kernel_range = spec.range_for(num_tokens)
+    kernel = kernel_named(kernel_range.kernel)
+    x = x if x.stride()[-1] == 1 else x.contiguous()
+    tensors = x, codes, scales, zeros, global_scales, input_scale, bias
+    if kernel.binds and num_tokens:
+        bound, addresses = _BOUND_CALLS.find((description, kernel), tensors, _bind, spec, kernel_range, tensors)
+        if bound is not None:
+            return bound(x, bias, addresses)
+    operands = _checked_operands(spec, kernel_range, tensors)
+    return kernel.multiply(operands) if num_tokens else x.new_empty(0, spec.rows)
+
+
+def _checked_operands(spec: OpSpec, kernel_range: KernelRange, tensors: tuple[Any, ...]) -> Operands:
+    x, codes, scales, zeros, global_scales, input_scale, bias = tensors
+    weight = spec.weight_from(codes, scales, zeros, global_scales)
+    operands = Operands(
+        x=x,
+        weight=weight,
+        bias=bias,
+        input=spec.input,
+        input_scale=input_scale,
+        target=spec.target,
+        batch_invariant=spec.batch_invariant,
+        config=kernel_range.config,
+    )
+    spec.check(operands)
+    return operands
+
+
+def _bind(spec: OpSpec, kernel_range: KernelRange, tensors: tuple[Any, ...]) -> Bound | None:
+    return kernel_named(kernel_range.kernel).bind(_checked_operands(spec, kernel_range, tensors))
 
 
 def _fake_linear(x: Tensor, *arguments: object) -> Tensor:
-    return x.new_empty(x.shape[0], Multiplication.parse(str(arguments[-1])).rows)
+    return x.new_empty(x.shape[0], OpSpec.parse(str(arguments[-1])).rows)
 
 
 # `torch.library.custom_op` would add about 30 microseconds to each call.
@@ -191,3 +244,14 @@ _LIBRARY.impl("linear", _linear, "CompositeExplicitAutograd")
 torch.library.register_fake("mixedq::linear", _fake_linear, lib=_LIBRARY)
 
 linear = torch.ops.mixedq.linear.default
+
+
+def may_skip_dispatch(x: Tensor) -> bool:
+    """Return whether an op's body can be called directly, since no tracer, mode or tensor subclass needs to see it."""
+    is_plain = type(x) is Tensor and not (x.is_meta or x.requires_grad or has_torch_function_unary(x))
+    return is_plain and not (is_in_torch_dispatch_mode() or torch.jit.is_tracing())
+
+
+def eager_linear(x: Tensor, *arguments: Any) -> Tensor:
+    """Return what `linear` does, bypassing the dispatcher where nothing needs it."""
+    return (_linear if may_skip_dispatch(x) else linear)(x, *arguments)

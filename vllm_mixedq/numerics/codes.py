@@ -51,15 +51,16 @@ def decode(element: Element, codes: Tensor, zeros: Tensor | None = None) -> Tens
     return bits.view(torch.float16).float().mul_(2.0 ** (15 - element.exponent_bias))
 
 
-def has_non_finite(element: Element, codes: Tensor) -> bool:
+def has_non_finite(element: Element, codes: Tensor) -> Tensor:
+    """Return whether any code is NaN or infinity, as a flag on the codes' device so that the host need not wait."""
     if element not in FLOAT8_DTYPES or not codes.numel():
-        return False
+        return torch.tensor(False, device="cpu")
     first_special = 0x7F if element == E4M3 else 0x7C
-    return int((codes & 0x7F).max()) >= first_special
+    return (codes.view(torch.int8).max() >= first_special) | (codes.max() >= first_special + 0x80)
 
 
 def encode_scales(kind: Scale, scales: Tensor) -> Tensor:
-    """Store float32 scales. A power-of-two scale is rounded up, so that no value is clipped."""
+    """Return float32 scales in their stored type. A power-of-two scale is rounded up, so that no value is clipped."""
     if kind is Scale.E4M3:
         return encode(E4M3, scales)
     scales = scales.clamp(min=SMALLEST_SCALE)
@@ -70,6 +71,7 @@ def encode_scales(kind: Scale, scales: Tensor) -> Tensor:
 
 
 def decode_scales(kind: Scale, stored: Tensor) -> Tensor:
+    """Return stored scales as float32."""
     if kind is Scale.UE8M0:
         return _power_of_two(stored.to(torch.int32) - _UE8M0_BIAS)
     return decode(E4M3, stored) if kind is Scale.E4M3 else stored.float()

@@ -1,7 +1,10 @@
-"""GPTQ: round a weight's columns in turn, and let the later ones make up for the error of the earlier.
+"""GPTQ: round a weight's columns one at a time, and update the later ones to compensate for each error.
 
-Columns go in order of their input's power, while groups keep their place and have their scales chosen beforehand.
-The result is laid out as a weight that was rounded to nearest is, and every kernel reads it.
+Frantar et al., "GPTQ: Accurate Post-Training Quantization for Generative Pre-trained Transformers", arXiv:2210.17323.
+
+Columns go in order of decreasing Hessian diagonal, while groups keep their place and have their scales chosen
+beforehand: `--act-order` with `--static-groups` in the authors' code, github.com/IST-DASLab/gptq. So the result needs
+no `g_idx`. It is laid out as a weight that was rounded to nearest is, and every kernel reads it.
 """
 
 import torch
@@ -14,28 +17,28 @@ from vllm_mixedq.numerics.weights import QuantizedWeight, in_groups, pack_zeros
 from vllm_mixedq.schemes.elements import Element, Scale
 from vllm_mixedq.schemes.schema import WHOLE, WeightScheme
 
-_COLUMNS_A_PANEL = 64
-_COLUMNS_A_BAND = 32
-_SCALES_TRIED = 14
-_MOMENT_PANELS = 4
-_LARGEST_TOKEN = 8
+_COLUMNS_PER_PANEL = 64
+_COLUMNS_PER_BAND = 32
+_NUM_CLIP_RATIOS = 14
+_HESSIAN_PANELS = 4
+_MAX_TOKEN_NORM_RATIO = 8
 
 
 def token_weights(x: Tensor) -> Tensor:
-    """Return `[tokens, 1]` factors that keep every token within a few times the median one's size.
+    """Return `[tokens, 1]` factors that keep every token's norm within a few times the median.
 
-    A few tokens can be a thousand times as large, and making up for their error would ruin the weight for the rest.
+    A few tokens can be a thousand times as large, and compensating for their error would ruin the weight for the rest.
     """
     sizes = x.norm(dim=1, keepdim=True)
     live = sizes[sizes > 0]
-    return (_LARGEST_TOKEN * live.median() / sizes).clamp_(max=1) if len(live) else torch.ones_like(sizes)
+    return (_MAX_TOKEN_NORM_RATIO * live.median() / sizes).clamp_(max=1) if len(live) else torch.ones_like(sizes)
 
 
-def second_moments(x: Tensor) -> Tensor:
-    """Return `x.T @ x`, multiplying little more than one triangle."""
+def hessian_of(x: Tensor) -> Tensor:
+    """Return the Hessian `x.T @ x` of a layer's squared output error, multiplying little more than one triangle."""
     cols = x.shape[1]
     result = x.new_empty(cols, cols)
-    step = max(128, -(-cols // _MOMENT_PANELS))
+    step = max(128, -(-cols // _HESSIAN_PANELS))
     for first in range(0, cols, step):
         panel = x[:, first : first + step].T @ x[:, first:]
         result[first:, first : first + step] = panel.T
@@ -43,26 +46,26 @@ def second_moments(x: Tensor) -> Tensor:
     return result
 
 
-def damped(moments: Tensor, num_tokens: int) -> Tensor:
-    """Trust correlations less where there are few tokens for each column, since other text will not share them.
+def damped(hessian: Tensor, num_tokens: int) -> Tensor:
+    """Return the Hessian with a ridge on its diagonal. The ridge grows where there are few tokens for each column.
 
-    The ridge follows the median column. The mean is set by a few outliers, which can be a million times as large.
+    It follows the median diagonal entry. The usual mean is set by outliers, which can be a million times as large.
     """
-    powers = moments.diagonal()
-    live = powers[powers > 0]
+    diagonal = hessian.diagonal()
+    live = diagonal[diagonal > 0]
     typical = live.median() if len(live) else 1.0
-    ridge = typical * (0.1 + 2 * len(powers) / max(1, num_tokens))
-    result = moments.clone()
+    ridge = typical * (0.1 + 2 * len(diagonal) / max(1, num_tokens))
+    result = hessian.clone()
     result.diagonal().mul_(1 + 1e-5).add_(ridge)
     return result
 
 
-class Curvature:
-    """Damped second moments of an input. With columns taken in `order`, they are `root @ root.T`."""
+class FactoredHessian:
+    """A damped Hessian's Cholesky factorization. With columns taken in `order`, it is `cholesky @ cholesky.T`."""
 
-    def __init__(self, moments: Tensor) -> None:
-        rising = moments.diagonal().argsort(stable=True)
-        ordered = moments[rising][:, rising]
+    def __init__(self, hessian: Tensor) -> None:
+        ascending = hessian.diagonal().argsort(stable=True)
+        ordered = hessian[ascending][:, ascending]
         # Columns that are huge and nearly equal can leave float32 short of positive definite.
         for extra in (0.0, 1e-4, 1e-3, 1e-2, 1.0):
             ordered.diagonal().mul_(1 + extra)
@@ -70,77 +73,93 @@ class Curvature:
             if not failure:
                 break
         else:
-            raise ValueError("the second moments are not finite")
-        self.order = rising.flip(0)
-        self.root = lower.flip(0, 1)
+            raise ValueError("the Hessian is not finite")
+        self.order = ascending.flip(0)
+        """The act-order: columns by decreasing diagonal entry."""
+        self.cholesky = lower.flip(0, 1)
         """Upper triangular."""
-        self.leftover = torch.empty_like(lower[0]).index_copy_(0, rising, lower.diagonal().square())
-        """What each column's rounding error costs, once the later columns have made up for it."""
+        self.pivots = torch.empty_like(lower[0]).index_copy_(0, ascending, lower.diagonal().square())
+        """By column, the factor's squared diagonal: the cost of its rounding error once later columns compensate."""
 
     def least_squares(self, first: Tensor, second: Tensor) -> Tensor:
         """Return the `[N, K]` change of weight that best removes an error in the output.
 
-        Each argument is `error.T @ x` over half of the tokens. Where the halves disagree the fit is noise,
-        which would pile up from layer to layer, so each band of directions is kept as far as they agree.
+        Each argument is `error.T @ x` over half of the tokens. Where the halves disagree the fit is noise, which would
+        pile up from layer to layer, so each band of directions is shrunk by as much as they disagree.
         """
-        halves = [solve_triangular(self.root, half.T[self.order], upper=True) for half in (first, second)]
+        halves = [solve_triangular(self.cholesky, half.T[self.order], upper=True) for half in (first, second)]
         whole = halves[0] + halves[1]
         agreed, total = (
-            in_groups(products.sum(1)[None], _COLUMNS_A_BAND).sum(2)[0]
+            in_groups(products.sum(1)[None], _COLUMNS_PER_BAND).sum(2)[0]
             for products in (4 * halves[0] * halves[1], whole.square())
         )
-        kept = (agreed / total).nan_to_num_(0).clamp_(0, 1).repeat_interleave(_COLUMNS_A_BAND)[: len(whole), None]
-        return solve_triangular(self.root.T, whole * kept, upper=False)[self.order.argsort()].T
+        kept = (agreed / total).nan_to_num_(0).clamp_(0, 1).repeat_interleave(_COLUMNS_PER_BAND)[: len(whole), None]
+        return solve_triangular(self.cholesky.T, whole * kept, upper=False)[self.order.argsort()].T
 
 
-def column_balance(weight: Tensor, curvature: Curvature) -> Tensor:
-    """Return factors for the columns that lower the error, if the input can be divided by them.
+def smoothing_factors(weight: Tensor, factored: FactoredHessian) -> Tensor:
+    """Return per-column factors to multiply the weight by, where the activations can be divided by them.
 
-    A costly column gains from being large within its group, and a large one coarsens the group for the rest.
+    A salient column gains from being large within its group, and a large one coarsens the group for the rest. The idea
+    is that of Lin et al., "AWQ: Activation-aware Weight Quantization for LLM Compression and Acceleration",
+    arXiv:2306.00978. Here salience comes from the Hessian, and the exponents are fixed and not searched.
     """
     squares = weight.square()
     sizes = (squares / squares.mean(1, keepdim=True).clamp(min=1e-30)).mean(0).clamp(min=1e-4)
-    factors = curvature.leftover**0.15 / sizes**0.25
+    factors = factored.pivots**0.15 / sizes**0.25
     return (factors / factors.median()).clamp(1 / 8, 8)
 
 
 @torch.no_grad()
-def gptq(weight: Tensor, scheme: WeightScheme, curvature: Curvature, *, signed_scales: bool = False) -> QuantizedWeight:
-    """Quantize a float32 `[N, K]` weight.
+def gptq(
+    weight: Tensor, scheme: WeightScheme, factored: FactoredHessian, *, signed_scales: bool = False
+) -> QuantizedWeight:
+    """Quantize a float32 `[N, K]` weight with GPTQ.
 
-    With `signed_scales`, a group of symmetric integers is flipped where that puts its largest value on the lowest
-    code, which has no positive twin.
+    With `signed_scales`, a group of symmetric integers gets a negative scale where that puts its largest magnitude on
+    the most negative code (-8 for INT4).
     """
     rows, cols = weight.shape
     block = scheme.block_shape(rows, cols)
-    blocks = Blocks(weight, scheme, 1, weight.device, "the weight")
-    scales, zeros = _search_scales(blocks, scheme, curvature.leftover, signed_scales)
+    blocks = Blocks(weight, scheme, hadamard_block=1, device=weight.device, name="the weight")
+    scales, zeros = _search_scales(blocks, scheme, factored.pivots, signed_scales)
     row_scales, row_zeros = blocks.for_rows(slice(0, rows), scales, zeros)
     width = min(block[1], cols)
-    levels = _round_in_turn(weight, scheme.element, width, row_scales, row_zeros, curvature)
+    levels = _round_columns(weight, scheme.element, width, row_scales, row_zeros, factored)
     all_codes = codes.encode(scheme.element, in_groups(levels.contiguous(), width), row_zeros).flatten(1)[:, :cols]
     packed = packing.pack(all_codes, scheme.element.bits)
-    return QuantizedWeight(scheme, rows, cols, block, packed, scales, pack_zeros(zeros, scheme), blocks.global_scale)
+    return QuantizedWeight(
+        scheme=scheme,
+        rows=rows,
+        cols=cols,
+        block=block,
+        codes=packed,
+        scales=scales,
+        zeros=pack_zeros(zeros, scheme),
+        global_scales=blocks.global_scale,
+    )
 
 
 def _nearest(element: Element, scaled: Tensor, zeros: Tensor | None) -> Tensor:
+    """Return the nearest representable values, less their zero points."""
     if zeros is None:
         return codes.round_to(element, scaled)
     return scaled.round().add_(zeros).clamp_(0, (1 << element.bits) - 1).sub_(zeros)
 
 
-def _ratios(scheme: WeightScheme) -> list[float]:
-    """Return the shares of a group's range to try. Narrow types and long groups gain from deeper clipping."""
+def _clip_ratios(scheme: WeightScheme) -> list[float]:
+    """Return the fractions of a group's range to try. Narrow types and long groups gain from deeper clipping."""
     if scheme.scale is Scale.UE8M0:
         return [1.0, 0.5]
     if not scheme.element.is_integer:
-        return [1.0] if scheme.element.bits == 8 else torch.linspace(0.8, 1.5, _SCALES_TRIED).tolist()
+        return [1.0] if scheme.element.bits == 8 else torch.linspace(0.8, 1.5, _NUM_CLIP_RATIOS).tolist()
     depth = min(0.75, 0.7 * 0.66 ** (scheme.element.bits - 2) * (2 if scheme.block[1] == WHOLE else 1))
-    return torch.linspace(1 + depth / 6, 1 - depth, _SCALES_TRIED).tolist()
+    return torch.linspace(1 + depth / 6, 1 - depth, _NUM_CLIP_RATIOS).tolist()
 
 
 def _search_scales(blocks: Blocks, scheme: WeightScheme, costs: Tensor, signed: bool) -> tuple[Tensor, Tensor | None]:
-    element, ratios = scheme.element, _ratios(scheme)
+    """Return the scales and zero points with the least rounding error, each column weighted by its cost."""
+    element, ratios = scheme.element, _clip_ratios(scheme)
     if scheme.block[0] != 1 or len(ratios) == 1:
         return blocks.parameters(1.0)
     signed = signed and element.is_integer and not scheme.zero_point and scheme.block[1] != WHOLE
@@ -169,23 +188,23 @@ def _search_scales(blocks: Blocks, scheme: WeightScheme, costs: Tensor, signed: 
     return best_scales, best_zeros
 
 
-def _round_in_turn(
-    weight: Tensor, element: Element, width: int, scales: Tensor, zeros: Tensor | None, curvature: Curvature
+def _round_columns(
+    weight: Tensor, element: Element, width: int, scales: Tensor, zeros: Tensor | None, factored: FactoredHessian
 ) -> Tensor:
-    """Return the rounded values, before their scales. Work is on transposes, so that a column is contiguous."""
+    """Return the rounded values, before their scales. It works on transposes, so that a column is contiguous."""
     steps = scales[..., 0].T.contiguous()
     group_steps, divisors = steps.unbind(), steps.where(steps != 0, torch.inf).unbind()
     offsets = [None] * len(steps) if zeros is None else zeros[..., 0].T.float().contiguous().unbind()
-    groups = (curvature.order // width).tolist()
-    feedback = (curvature.root / curvature.root.diagonal()).T.contiguous()
-    columns = weight.T[curvature.order].contiguous()
+    groups = (factored.order // width).tolist()
+    feedback = (factored.cholesky / factored.cholesky.diagonal()).T.contiguous()
+    columns = weight.T[factored.order].contiguous()
     errors, levels = torch.empty_like(columns), torch.empty_like(columns)
-    for first in range(0, len(columns), _COLUMNS_A_PANEL):
-        panel = slice(first, first + _COLUMNS_A_PANEL)
+    for first in range(0, len(columns), _COLUMNS_PER_PANEL):
+        panel = slice(first, first + _COLUMNS_PER_PANEL)
         wanted = torch.addmm(columns[panel], feedback[panel, :first], errors[:first])
         for column, value in enumerate(wanted, first):
             group = groups[column]
             value.addmv_(errors[first:column].T, feedback[column, first:column]).div_(divisors[group])
             levels[column] = level = _nearest(element, value, offsets[group])
             torch.addcmul(columns[column], level, group_steps[group], value=-1, out=errors[column])
-    return levels[curvature.order.argsort()].T
+    return levels[factored.order.argsort()].T

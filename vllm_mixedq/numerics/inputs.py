@@ -1,4 +1,4 @@
-"""Quantize a layer's input."""
+"""Quantize a layer's input activations."""
 
 import torch
 from torch import Tensor
@@ -6,10 +6,10 @@ from torch import Tensor
 from vllm_mixedq.numerics import codes
 from vllm_mixedq.numerics.weights import in_groups
 from vllm_mixedq.schemes.elements import E4M3, Scale
-from vllm_mixedq.schemes.schema import WHOLE, InputScheme
+from vllm_mixedq.schemes.schema import WHOLE, ActivationScheme
 
 
-def quantize_input(x: Tensor, scheme: InputScheme, stored_scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def quantize_input(x: Tensor, scheme: ActivationScheme, stored_scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Return an `[M, K]` input's rounded values as `[M, groups, width]`, and float32 scales `[M, groups, 1]`.
 
     `stored_scale` is the checkpoint's static scale, or its global one. The scales returned include it.
@@ -29,7 +29,7 @@ def quantize_input(x: Tensor, scheme: InputScheme, stored_scale: Tensor | None =
     return codes.round_to(scheme.element, values / scales.where(scales > 0, torch.inf)), scales
 
 
-def rounded_input(x: Tensor, scheme: InputScheme | None, stored_scale: Tensor | None = None) -> Tensor:
+def rounded_input(x: Tensor, scheme: ActivationScheme | None, stored_scale: Tensor | None = None) -> Tensor:
     """Return the float32 input that a quantized one stands for."""
     if scheme is None:
         return x.float()

@@ -13,6 +13,7 @@ from vllm_mixedq.schemes.schema import ceil_div
 
 
 def packed_length(num_codes: int, bits: int) -> int:
+    """Return the bytes that a row of `num_codes` codes takes."""
     return num_codes if bits == 8 else ceil_div(num_codes, 8) * bits
 
 
@@ -32,6 +33,7 @@ def pack(codes: Tensor, bits: int) -> Tensor:
 
 
 def unpack(packed: Tensor, bits: int, num_codes: int) -> Tensor:
+    """Return the uint8 `[rows, num_codes]` codes that `pack` packed."""
     if bits == 8:
         return packed
     octets = packed.shape[1] // bits
@@ -54,6 +56,18 @@ def take(packed: Tensor, bits: int, positions: Tensor) -> Tensor:
         fields = packed[:, octets * shift + offsets // 8] >> (offsets % 8).to(torch.uint8)
         codes |= (fields & ((1 << width) - 1)) << shift
     return codes
+
+
+def pack_stream(codes: Tensor, bits: int) -> Tensor:
+    """Pack each row of uint8 codes into the bytes of one little-endian bit stream."""
+    octets = pad(codes, (0, -codes.shape[1] % 8)).unflatten(1, (-1, 8))
+    data = codes.new_zeros(*octets.shape[:2], bits)
+    for position in range(8):
+        byte, offset = divmod(position * bits, 8)
+        data[..., byte] |= octets[..., position] << offset
+        if offset + bits > 8:
+            data[..., byte + 1] |= octets[..., position] >> (8 - offset)
+    return data.flatten(1)
 
 
 def unpack_stream(stream: Tensor, bits: int, num_codes: int) -> Tensor:

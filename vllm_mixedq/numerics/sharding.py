@@ -24,13 +24,14 @@ def height_after_cut(scheme: WeightScheme, height: int, start: int, stop: int) -
 
 
 def height_after_join(shards: Sequence[tuple[int, int]]) -> int:
-    """Take each shard's rows and block height, and return the tallest blocks that end where the shards do."""
+    """Return the tallest block height that ends where each shard does, given each one's rows and block height."""
     if len(shards) == 1:
         return shards[0][1]
     return math.gcd(*(height for rows, height in shards if rows > height), *(rows for rows, _ in shards[:-1]))
 
 
 def take_rows(weight: QuantizedWeight, start: int, stop: int) -> QuantizedWeight:
+    """Return the output rows `start` to `stop`."""
     if (start, stop) == (0, weight.rows):
         return weight
     new_height = height_after_cut(weight.scheme, weight.block[0], start, stop)
@@ -57,21 +58,19 @@ def take_columns(weight: QuantizedWeight, start: int, stop: int) -> QuantizedWei
     is_whole = weight.scheme.block[1] == WHOLE
     left_pad = 0 if is_whole else start % width
     groups = torch.arange(start // width, ceil_div(stop, width), device=weight.codes.device)
-    # What the padding's codes hold does not matter: they meet zeros.
+    # The padding's codes can be anything, since they are multiplied by zeros.
     codes = weight.unpacked_codes()[:, start - left_pad : stop]
     return replace(_with_columns(weight, codes, groups, stop - start if is_whole else width), left_pad=left_pad)
 
 
 def group_columns(weight: QuantizedWeight, column_groups: Tensor) -> QuantizedWeight:
-    """Sort an act-order weight's columns by the group that each belongs to."""
+    """Sort an act-order weight's columns by the group that each belongs to. `column_groups` may be on the host."""
     natural = torch.arange(weight.cols, device=column_groups.device)
-    if torch.equal(column_groups, natural // weight.block[1]):
-        return weight
     return _regrouped(weight, natural, column_groups, natural)
 
 
 def can_join(first: QuantizedWeight, second: QuantizedWeight) -> bool:
-    """Say whether two weights can share one multiplication."""
+    """Return whether two weights can share one multiplication."""
     if first.column_order is None or second.column_order is None:
         same_order = first.column_order is second.column_order
     else:
@@ -84,7 +83,7 @@ def can_join(first: QuantizedWeight, second: QuantizedWeight) -> bool:
 
 
 def join_rows(weights: Sequence[QuantizedWeight], codes_out: Tensor | None = None) -> QuantizedWeight:
-    """Stack shards. Each keeps its own scales. The codes of several go into `codes_out`, if it is given."""
+    """Concatenate shards along their rows. Each keeps its scales. The codes go into `codes_out`, if it is given."""
     if len(weights) == 1:
         return weights[0]
     height = height_after_join([(weight.rows, weight.block[0]) for weight in weights])
@@ -137,7 +136,7 @@ def _take_ordered_columns(weight: QuantizedWeight, start: int, stop: int) -> Qua
 
 
 def _regrouped(weight: QuantizedWeight, columns: Tensor, groups: Tensor, inputs: Tensor) -> QuantizedWeight:
-    """Lay `columns`, which belong to `groups` and take `inputs`, side by side by group.
+    """Return the weight with `columns`, which belong to `groups` and take `inputs`, laid side by side by group.
 
     Groups of uneven size, as a tensor-parallel rank has, are padded to whole narrow groups.
     """
@@ -152,4 +151,4 @@ def _regrouped(weight: QuantizedWeight, columns: Tensor, groups: Tensor, inputs:
     order = torch.full_like(sources, -1, dtype=torch.int32)
     sources[positions], order[positions] = columns[by_group], inputs[by_group].int()
     regrouped = _with_columns(weight, weight.unpacked_codes()[:, sources], torch.repeat_interleave(runs), width)
-    return replace(regrouped, column_order=order)
+    return replace(regrouped, column_order=order.to(weight.codes.device))

@@ -62,6 +62,7 @@ class QuantizedWeight:
 
 
 def pack_zeros(zeros: Tensor | None, scheme: WeightScheme) -> Tensor | None:
+    """Pack `[block rows, block columns]` zero points as `QuantizedWeight.zeros` holds them."""
     return None if zeros is None else packing.pack(zeros.T, scheme.element.bits)
 
 
@@ -92,6 +93,7 @@ def decoded_rows(weight: QuantizedWeight, row_numbers: Tensor) -> Tensor:
 
 
 def decoded_slabs(weight: QuantizedWeight) -> Iterator[tuple[slice, Tensor]]:
+    """Yield each slab's rows, and its values as `decoded_rows` gives them."""
     device = weight.codes.device
     for rows in slabs(weight.rows, weight.cols, device):
         yield rows, decoded_rows(weight, torch.arange(rows.start, rows.stop, device=device))
@@ -108,10 +110,8 @@ def dequantize(weight: QuantizedWeight, dtype: torch.dtype = torch.float32) -> T
     return result
 
 
-def lay_out_input(x: Tensor, hadamard_block: int, left_pad: int, column_order: Tensor | None) -> Tensor:
-    """Return an `[M, K]` input as the weight's columns expect it."""
-    if hadamard_block > 1:
-        x = hadamard.rotate(x, hadamard_block).to(x.dtype)
+def lay_out_input(x: Tensor, left_pad: int, column_order: Tensor | None) -> Tensor:
+    """Return an `[M, K]` input as the weight's columns expect it. `hadamard.rotate_input` comes first."""
     if column_order is not None:
         return pad(x, (1, 0)).index_select(1, column_order + 1)
     return pad(x, (left_pad, 0)) if left_pad else x

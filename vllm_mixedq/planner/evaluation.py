@@ -3,33 +3,39 @@
 import dataclasses
 import math
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from vllm_mixedq.errors import CheckpointError, MixedqError, quoted
-from vllm_mixedq.kernels.machine import local_device
-from vllm_mixedq.planner import memory, sizes
-from vllm_mixedq.planner.model import Batch, Model
-from vllm_mixedq.planner.progress import with_progress
-from vllm_mixedq.planner.windows import token_windows
+from vllm_mixedq.errors import MixedqError, quoted
+from vllm_mixedq.kernels.machine import detect_target
+from vllm_mixedq.planner.data.sample_size import EVAL_SAMPLES
+from vllm_mixedq.planner.data.samples import load_samples
+from vllm_mixedq.planner.model import sizes
+from vllm_mixedq.planner.model.files import ModelFiles
+from vllm_mixedq.planner.model.forward import (
+    last_hidden_states,
+    log_probabilities,
+    position_slices,
+)
+from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.recipes.parsing import RecipeSource, load_recipe
 from vllm_mixedq.recipes.recipe import Recipe
 from vllm_mixedq.schemes.targets import Target, parse_target
-
-_TOKENS_A_BATCH = 1024
-_LOGITS_AT_ONCE = 1 << 23
+from vllm_mixedq.utils import extras
+from vllm_mixedq.utils.progress import with_progress
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The result of `evaluate`."""
+
     kl: float
     """KL(base || quantized) in nats, averaged over every position that has a next token."""
     kl_se: float | None
-    """Its standard error over windows. One window has none."""
+    """Its standard error over samples. One sample has none."""
     top1: float
     """The share of positions at which both models' likeliest token is the same."""
     ppl: float
@@ -39,6 +45,7 @@ class Evaluation:
     target: str
     tokens: int
     kl_windows: list[float]
+    """The KL of each sample."""
     warnings: list[str]
 
     def to_dict(self) -> dict[str, Any]:
@@ -52,14 +59,26 @@ def evaluate(
     base: str | os.PathLike[str] | None = None,
     target: str | None = None,
     data: str | os.PathLike[str] | None = None,
-    windows: int = 16,
-    length: int = 512,
+    num_calibration_samples: int | None = None,
+    max_seq_length: int | None = None,
+    windows: int | None = None,
+    length: int | None = None,
+    revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Evaluation:
-    """Compare `model`, as the engine would serve it on `target`, with `base`: by default, `model` as stored."""
+    """Compare `model`, as the engine would serve it on `target`, with `base`: by default, `model` as stored.
+
+    `revision` is that of `model`.
+    `windows` and `length` are other names for `num_calibration_samples` and `max_seq_length`.
+    """
+    sample_size = EVAL_SAMPLES.overridden(
+        num_calibration_samples=num_calibration_samples, max_seq_length=max_seq_length, windows=windows, length=length
+    )
     loaded = load_recipe(recipe)
     chosen = target_of(target, loaded)
-    quantized = Model(model, trust_remote_code=trust_remote_code)
+    extras.require("accelerate")
+    files = ModelFiles(model, revision=revision, trust_remote_code=trust_remote_code)
+    quantized = Model(files)
     resolver = quantized.resolver(loaded, chosen)
     quantized.plans = quantized.resolve(resolver)
     warnings = [*map(str, resolver.usage.unused()), *resolver.widening_warnings()]
@@ -69,19 +88,21 @@ def evaluate(
                 f"{quoted(model)} is already quantized, so it cannot be its own base. Give the 16-bit model as --base."
             )
         warnings.append("the base is the quantized checkpoint as stored. Give the 16-bit model as --base.")
-    reference = Model(model if base is None else base, trust_remote_code=trust_remote_code)
+    reference = Model(files if base is None else ModelFiles(base, trust_remote_code=trust_remote_code))
     if reference.head.rows != quantized.head.rows:
         raise MixedqError(
             f"{quoted(base)} has {reference.head.rows} tokens and {quoted(model)} has {quantized.head.rows}, "
             "so their predictions cannot be compared. Give as --base the model that was quantized."
         )
-    tokens = windows_for(reference, data, windows, length, held_out=True)
+    tokens = load_samples(reference, data, sample_size, held_out=True)
     base_hidden = last_hidden_states(reference, tokens, "Running the base model")
     hidden = last_hidden_states(quantized, tokens, "Running the quantized model")
     with reference.loaded(None), quantized.loaded(None):
         rows = [
-            _compare(reference, quantized, *(whole[number] for whole in (tokens, base_hidden, hidden)))
-            for number in with_progress(range(len(tokens)), "Comparing", "window")
+            _compare(
+                reference, quantized, tokens=tokens[number], base_hidden=base_hidden[number], hidden=hidden[number]
+            )
+            for number in with_progress(range(len(tokens)), "Comparing", "sample")
         ]
     kl, top1, loss, base_loss = torch.stack(rows).double().cpu().T
     return Evaluation(
@@ -100,72 +121,15 @@ def evaluate(
 
 
 def target_of(name: str | None, recipe: Recipe) -> Target:
-    return parse_target(name) if name is not None else recipe.target or local_device()
-
-
-def windows_for(
-    model: Model, data: str | os.PathLike[str] | None, count: int, length: int, *, held_out: bool = False
-) -> Tensor:
-    """Return windows of the file `data`, or of the model's own text."""
-
-    def load() -> Any:
-        needs, free = memory.needs_of(model, 0), memory.free_memory(model.device)
-        if needs.full > (free.accelerators or [free.host])[0]:
-            raise MixedqError(
-                f"{quoted(model.files.source)} must fit on one device to write its own text, and its "
-                f"{needs.full / 2**30:.1f} GiB do not. Give a file of text as --data."
-            )
-        writer = Model(model.files.source, model.dtype, model.device, model.trust_remote_code)
-        writer.load_all()
-        return writer.network
-
-    path, trusts = None if data is None else os.fspath(data), model.trust_remote_code
-    return token_windows(
-        model.files.source, path, count, length, held_out=held_out, load=load, trust_remote_code=trusts
-    )
-
-
-def start_batches(model: Model, tokens: Tensor) -> list[Batch]:
-    with model.loaded(None):
-        return [model.start(part) for part in tokens.split(max(1, _TOKENS_A_BATCH // tokens.shape[1]))]
-
-
-def require_finite_states(model: Model, values: Tensor, where: str) -> None:
-    if not values.isfinite().all():
-        raise CheckpointError(
-            f"the loss of {quoted(model.files.source)} is not finite: NaN or infinity first appears in {where}. "
-            "The checkpoint is damaged, or its activations overflow. Download it again."
-        )
+    """Return the target that was named, or else the recipe's, or else this machine."""
+    return parse_target(name) if name is not None else recipe.target or detect_target()
 
 
 @torch.no_grad()
-def last_hidden_states(model: Model, tokens: Tensor, label: str) -> Tensor:
-    batches = start_batches(model, tokens)
-    for block in with_progress(range(len(model.layers)), label):
-        with model.loaded(block):
-            for batch in batches:
-                batch.hidden = model.run(block, batch)
-                require_finite_states(model, batch.hidden, f"decoder layer {block}")
-    return torch.cat([batch.hidden for batch in batches])
-
-
-def token_runs(model: Model, count: int) -> Iterator[slice]:
-    """Yield runs of positions whose logits are small enough to hold."""
-    step = max(32, _LOGITS_AT_ONCE // model.head.rows)
-    return (slice(first, min(first + step, count)) for first in range(0, count, step))
-
-
-def log_probabilities(model: Model, hidden: Tensor) -> Tensor:
-    logits = model.logits(hidden).float()
-    require_finite_states(model, logits.detach().amax(-1), "the output head")
-    return logits.log_softmax(-1)
-
-
-@torch.no_grad()
-def _compare(base: Model, model: Model, tokens: Tensor, base_hidden: Tensor, hidden: Tensor) -> Tensor:
-    """Return one window's mean KL, agreement, loss and base loss."""
+def _compare(base: Model, model: Model, *, tokens: Tensor, base_hidden: Tensor, hidden: Tensor) -> Tensor:
+    """Return one sample's mean KL, agreement, loss and base loss."""
     sums = []
-    for run in token_runs(model, len(tokens) - 1):
+    for run in position_slices(model, len(tokens) - 1):
         log_p, log_q = log_probabilities(base, base_hidden[run]), log_probabilities(model, hidden[run])
         following = tokens[1:][run, None].to(log_p.device)
         agreements = (log_p.argmax(-1) == log_q.argmax(-1)).sum()

@@ -1,1 +1,1 @@
-"""Recipe files, name matching, checkpoint configs, and the resolver that joins them. No torch here."""
+"""Recipes, and the resolver that applies one to a checkpoint's layers. Nothing here imports torch."""

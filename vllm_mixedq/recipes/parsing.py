@@ -4,16 +4,17 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
+from vllm_mixedq.documents.files import ConfigDocument, inline_document, parse_document, paste_artifact, read_document
+from vllm_mixedq.documents.patterns import NameSet, Pattern
+from vllm_mixedq.documents.scheme_values import read_gptq_keys, read_input, read_weight
+from vllm_mixedq.documents.values import Value
 from vllm_mixedq.errors import RecipeError, printable, quoted
-from vllm_mixedq.recipes.documents import Document, inline_document, parse_document, pasting_damage, read_document
-from vllm_mixedq.recipes.patterns import NameSet, Pattern
-from vllm_mixedq.recipes.recipe import FORMAT_VERSION, InputChoice, Recipe, Rule, Settings, WeightChain
-from vllm_mixedq.recipes.scheme_values import read_gptq_keys, read_input, read_weight
-from vllm_mixedq.recipes.values import Value
-from vllm_mixedq.schemes.kernels import parse_kernel
-from vllm_mixedq.schemes.names import parse_weight
+from vllm_mixedq.recipes.recipe import FORMAT_VERSION, InputChoice, Recipe, Rule, Settings
+from vllm_mixedq.schemes.kernel_support import parse_kernel
+from vllm_mixedq.schemes.names import parse_preset, parse_weight_or_preset
+from vllm_mixedq.schemes.schema import Preset, WeightScheme
 from vllm_mixedq.schemes.targets import parse_target
 
 MAX_RULES = 50_000
@@ -22,17 +23,17 @@ MAX_RULES = 50_000
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | None
 
 _IGNORE_KEYS = ("ignore", "ignored_layers", "modules_to_not_convert")
-_RULE_KEYS = ("weight", "input", "kernel", "hadamard", "rounding", "bits", "group_size", "sym")
-_RECIPE_KEYS = (*_RULE_KEYS, "dynamic", *_IGNORE_KEYS, "fused", "strict", "target", "version")
-# Long names of the usual kinds: a pattern that runs away does so here, before any model is built.
-_TRIAL_NAMES = (
+_RULE_KEYS = ("weight", "activations", "input", "kernel", "hadamard", "rounding", "bits", "group_size", "sym")
+_RECIPE_KEYS = (*_RULE_KEYS, "dynamic", *_IGNORE_KEYS, "fused", "strict", "target", "autotune", "version")
+# Long names of the usual kinds: a pattern that backtracks without end times out on these, before any model is built.
+_SAMPLE_NAMES = (
     "model.layers.10.self_attn.q_proj",
     "model.language_model.layers.100.block_sparse_moe.shared_experts.gate_up_proj",
 )
 
 
 def load_recipe(source: RecipeSource, label: str = "the inline recipe") -> Recipe:
-    """Messages call a recipe that is not a file by `label`."""
+    """Return the checked recipe. Messages call one that is not a file by `label`."""
     if source is None:
         return Recipe()
     document = open_document(source, label)
@@ -46,7 +47,7 @@ def load_recipe(source: RecipeSource, label: str = "the inline recipe") -> Recip
         )
     defaults = _read_settings(fields, Settings())
     rules, matcher = _read_rules(fields, defaults)
-    matcher.find(_TRIAL_NAMES)
+    matcher.find(_SAMPLE_NAMES)
     return Recipe(
         source=document.source,
         defaults=defaults,
@@ -55,10 +56,12 @@ def load_recipe(source: RecipeSource, label: str = "the inline recipe") -> Recip
         fused=fields["fused"].one_of(("promote", "split", "error"), "promote"),
         strict=fields["strict"].flag(),
         target=fields["target"].parsed(parse_target) if fields["target"] else None,
+        autotune=fields["autotune"].one_of(("time", "check"), "time"),
     )
 
 
-def open_document(source: object, label: str) -> Document:
+def open_document(source: object, label: str) -> ConfigDocument:
+    """Return the data of a recipe that is given as a path, a weight's name, inline text or a mapping."""
     if isinstance(source, Mapping):
         return inline_document(dict(source), label)
     if isinstance(source, os.PathLike):
@@ -68,28 +71,32 @@ def open_document(source: object, label: str) -> Document:
     if source.lstrip().startswith("{"):
         return parse_document(source, label)
     path = os.path.expanduser(source)
+    # A file that is called `fp8` or `w4a16` stays a recipe file. A folder of that name is more likely a model.
+    if parse_preset(source) and os.path.isfile(path):
+        return read_document(Path(path))
     try:
         if source.strip().lower() != "stored":
-            parse_weight(source)
+            parse_weight_or_preset(source)
     except RecipeError as not_a_name:
         if os.path.exists(path) or "." in source or os.sep in source:
             return read_document(Path(path))
         raise RecipeError(f"there is no recipe file {quoted(source)}, and it is an {not_a_name}") from None
-    return Document(label, {"weight": source})
+    return ConfigDocument(label, {"weight": source})
 
 
 def _read_settings(fields: dict[str, Value], base: Settings) -> Settings:
     settings = replace(base, hadamard=fields["hadamard"].flag(base.hadamard))
-    gptq_keys = fields["bits"], fields["group_size"], fields["sym"]
+    has_gptq_keys = any(fields[key] for key in ("bits", "group_size", "sym"))
     if fields["weight"]:
-        if any(gptq_keys):
+        if has_gptq_keys:
             raise fields["weight"].error("give `weight`, or `bits`, `group_size` and `sym`, not both.")
-        settings = replace(settings, weight=_read_weight_chain(fields["weight"]))
-    elif any(gptq_keys):
-        inherited = base.weight[0] if isinstance(base.weight, tuple) else None
-        settings = replace(settings, weight=(read_gptq_keys(*gptq_keys, inherited),))
-    if fields["input"]:
-        settings = replace(settings, input=_read_input_choice(fields["input"]))
+        settings = _with_weight(settings, fields["weight"])
+    elif has_gptq_keys:
+        settings = replace(settings, weight=(_read_gptq_weight(fields, base),))
+    if fields["input"] and fields["activations"]:
+        raise fields["activations"].error("`activations` and `input` are two spellings of one key. Keep one of them.")
+    if activations := fields["activations"] or fields["input"]:
+        settings = replace(settings, input=_read_input_choice(activations))
     if fields["kernel"]:
         settings = replace(settings, kernel=fields["kernel"].parsed(parse_kernel))
     if fields["rounding"]:
@@ -112,8 +119,28 @@ def _chain(value: Value) -> list[Value]:
     return value.items()
 
 
-def _read_weight_chain(value: Value) -> WeightChain | Literal["stored"]:
-    return "stored" if _is_word(value, "stored") else tuple(map(read_weight, _chain(value)))
+def _with_weight(base: Settings, value: Value) -> Settings:
+    """Return `base` with this `weight`. A preset's own activations come before the ones that it would inherit."""
+    if _is_word(value, "stored"):
+        return replace(base, weight="stored")
+    chain = tuple(map(read_weight, _chain(value)))
+    presets = [entry for entry in chain if isinstance(entry, Preset)]
+    if presets and len(presets) < len(chain) and base.input is not None:
+        raise value.error(
+            "this chain mixes presets, which set their own activations, with weights that would inherit the "
+            "defaults'. List only presets or only weights."
+        )
+    return replace(base, weight=chain, input=None if presets else base.input)
+
+
+def _read_gptq_weight(fields: dict[str, Value], base: Settings) -> WeightScheme | Preset | None:
+    """Return the weight that `bits`, `group_size` and `sym` describe. An integer preset keeps its activations."""
+    inherited = next(iter(base.weight_schemes), None)
+    weight = read_gptq_keys(bits=fields["bits"], group_size=fields["group_size"], sym=fields["sym"], base=inherited)
+    first = base.weight[0] if isinstance(base.weight, tuple) else None
+    if isinstance(first, Preset) and inherited is not None and inherited.element.is_integer:
+        return replace(first, weight=weight)
+    return weight
 
 
 def _read_input_choice(value: Value) -> InputChoice | None:
@@ -134,8 +161,8 @@ def _read_rules(fields: dict[str, Value], defaults: Settings) -> tuple[list[Rule
     matcher = NameSet()
     for entry in entries:
         text = entry.text().strip()
-        if damage := pasting_damage(text):
-            raise entry.error(damage)
+        if artifact := paste_artifact(text):
+            raise entry.error(artifact)
         if text in ("", "re:"):
             raise entry.error("an empty ignore entry. Name a layer, or remove the entry.")
         matcher.add_entry(len(rules), text, entry.where)
@@ -163,8 +190,8 @@ def _written_rules(dynamic: Value) -> Iterator[tuple[str, Value]]:
 
 
 def _split_sign(text: str, value: Value) -> tuple[bool, str]:
-    if damage := pasting_damage(text):
-        raise value.error(damage)
+    if artifact := paste_artifact(text):
+        raise value.error(artifact)
     source = text[2:] if text.startswith(("+:", "-:")) else text
     if source is text and text.startswith(("+", "-")):
         raise value.error(f"the sign needs a colon after it: write {quoted(text[0] + ':' + text[1:].lstrip())}.")
@@ -177,5 +204,5 @@ def _split_sign(text: str, value: Value) -> tuple[bool, str]:
 
 def _read_rule_settings(value: Value, defaults: Settings) -> Settings:
     if isinstance(value.data, str) or value.is_list:
-        return replace(defaults, weight=_read_weight_chain(value))
+        return _with_weight(defaults, value)
     return _read_settings(value.fields(_RULE_KEYS), defaults)

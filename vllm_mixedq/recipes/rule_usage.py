@@ -8,11 +8,13 @@ from typing import NamedTuple
 from vllm_mixedq.errors import printable
 from vllm_mixedq.recipes.recipe import Rule
 
-# Comparing every dead rule with every name would cost more than the resolution.
+# Comparing every unused rule with every name would cost more than the resolution.
 _MAX_SUGGESTIONS = 20
 
 
 class UnusedRule(NamedTuple):
+    """A rule that applied to no layer, and why."""
+
     rule: Rule
     reason: str
 
@@ -21,6 +23,8 @@ class UnusedRule(NamedTuple):
 
 
 class RuleUsage:
+    """A record of which rules won and lost, by their positions in the recipe."""
+
     def __init__(self, rules: tuple[Rule, ...]) -> None:
         self._rules = rules
         self._used: set[int] = set()
@@ -37,6 +41,7 @@ class RuleUsage:
         self._lost.setdefault(number, reason)
 
     def unused(self) -> list[UnusedRule]:
+        """Return the rules that applied to none of the layers resolved so far."""
         found: list[UnusedRule] = []
         for number, rule in enumerate(self._rules):
             if number in self._used:
@@ -57,12 +62,12 @@ class RuleUsage:
         matcher = difflib.SequenceMatcher(b=literal)
         length = literal.count(".") + 1
 
-        def likeness(name: str) -> float:
+        def similarity(name: str) -> float:
             components = name.split(".")
             runs = {".".join(components[first : first + length]) for first in (0, max(0, len(components) - length))}
             return max(_ratio(matcher, run) for run in {name, *runs})
 
-        return max(self._names[:2000], key=likeness)
+        return max(self._names[:2000], key=similarity)
 
 
 def _ratio(matcher: "difflib.SequenceMatcher[str]", text: str) -> float:

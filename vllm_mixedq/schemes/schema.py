@@ -1,9 +1,9 @@
-"""What a quantized weight or input is made of, and how much room it takes.
+"""Weight and activation schemes, and the sizes of weights.
 
 Everywhere in the package, `None` in place of a scheme means the model's own 16-bit type.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 from vllm_mixedq.errors import RecipeError
@@ -14,7 +14,7 @@ WHOLE = -1
 
 Rounding = Literal["rtn", "clip"]
 
-_LARGEST_HADAMARD_BLOCK = 32
+_MAX_HADAMARD_BLOCK = 32
 # Stands in for a whole axis when schemes are ranked, so that the ranking needs no shape.
 _TYPICAL_AXIS = 4096
 
@@ -25,7 +25,7 @@ def ceil_div(dividend: int, divisor: int) -> int:
 
 @dataclass(frozen=True)
 class WeightScheme:
-    """An `[N, K]` weight is `(code - zero point) * scale * global scale`, with one scale a block."""
+    """How an `[N, K]` weight is quantized: `(code - zero point) * scale * global scale`, one scale per block."""
 
     element: Element
     block: tuple[int, int]
@@ -53,18 +53,19 @@ class WeightScheme:
 
     @property
     def block_bits(self) -> int:
-        """What a block takes beside its codes."""
-        return (32 if self.wide_scales else self.scale.bits) + self.zero_point * self.element.bits
+        """The bits of a block's scale and zero point."""
+        zero_point_bits = self.element.bits if self.zero_point else 0
+        return (32 if self.wide_scales else self.scale.bits) + zero_point_bits
 
     def size_in_bits(self, rows: int, cols: int) -> int:
         height, width = self.block_shape(rows, cols)
         num_blocks = ceil_div(rows, height) * ceil_div(cols, width)
-        return rows * cols * self.element.bits + num_blocks * self.block_bits + 32 * self.global_scale
+        return rows * cols * self.element.bits + num_blocks * self.block_bits + (32 if self.global_scale else 0)
 
 
 @dataclass(frozen=True)
-class InputScheme:
-    """An `[M, K]` input with one scale for each `group` values of a token, or one stored scale if static.
+class ActivationScheme:
+    """How `[M, K]` activations are quantized: a scale per `group` values of a token, or one stored scale if static.
 
     A global scale is the checkpoint's where it stores one, and is otherwise found for each token.
     """
@@ -89,37 +90,38 @@ class InputScheme:
         return self.scale is Scale.E4M3
 
 
+@dataclass(frozen=True)
+class Preset:
+    """A weight and the activations beside it, as one of llm-compressor's names such as W8A8 asks for them."""
+
+    name: str
+    weight: WeightScheme | None
+    input: ActivationScheme | None
+
+
 FP8_TENSOR = WeightScheme(E4M3, (WHOLE, WHOLE), Scale.FP32)
 FP8_CHANNEL = WeightScheme(E4M3, (1, WHOLE), Scale.FP32)
 FP8_BLOCK = WeightScheme(E4M3, (128, 128), Scale.FP32)
+FP8_BLOCK_UE8M0 = WeightScheme(E4M3, (128, 128), Scale.UE8M0)
 MXFP8 = WeightScheme(E4M3, (1, 32), Scale.UE8M0)
 MXFP4 = WeightScheme(E2M1, (1, 32), Scale.UE8M0)
 NVFP4 = WeightScheme(E2M1, (1, 16), Scale.E4M3, global_scale=True)
 
-FP8_STATIC = InputScheme(E4M3, static=True)
-FP8_TOKEN = InputScheme(E4M3)
-FP8_G128 = InputScheme(E4M3, 128)
-INT8_TOKEN = InputScheme(INT8)
-MXFP8_INPUT = InputScheme(E4M3, 32, Scale.UE8M0)
-MXFP4_INPUT = InputScheme(E2M1, 32, Scale.UE8M0)
-NVFP4_INPUT = InputScheme(E2M1, 16, Scale.E4M3)
+FP8_STATIC = ActivationScheme(E4M3, static=True)
+FP8_TOKEN = ActivationScheme(E4M3)
+FP8_G128 = ActivationScheme(E4M3, 128)
+INT8_TOKEN = ActivationScheme(INT8)
+MXFP8_INPUT = ActivationScheme(E4M3, 32, Scale.UE8M0)
+MXFP4_INPUT = ActivationScheme(E2M1, 32, Scale.UE8M0)
+NVFP4_INPUT = ActivationScheme(E2M1, 16, Scale.E4M3)
 
 
 def size_in_bytes(scheme: WeightScheme | None, rows: int, cols: int) -> int:
-    """Return what a weight takes, scales and zero points included."""
+    """Return the bytes of a weight, scales and zero points included."""
     return 2 * rows * cols if scheme is None else ceil_div(scheme.size_in_bits(rows, cols), 8)
 
 
-def automatic_input(weight: WeightScheme | None) -> InputScheme | None:
-    """Return what `input: auto` means beside this weight."""
-    if weight is None or weight.element.is_integer or weight.element.bits != 8:
-        return None
-    if replace(weight, hadamard=False) == MXFP8:
-        return MXFP8_INPUT
-    return FP8_G128 if weight.block == FP8_BLOCK.block else FP8_TOKEN
-
-
-def precision(scheme: WeightScheme | InputScheme | None) -> tuple[int, int]:
+def precision(scheme: WeightScheme | ActivationScheme | None) -> tuple[int, int]:
     """Return a sort key under which the widest type, then the finest scales, comes last."""
     if scheme is None:
         return 16, 0
@@ -128,10 +130,10 @@ def precision(scheme: WeightScheme | InputScheme | None) -> tuple[int, int]:
     return scheme.element.bits, -height * width
 
 
-def hadamard_block(weight: WeightScheme, input: InputScheme | None, cols: int) -> int:
+def hadamard_block(weight: WeightScheme, input: ActivationScheme | None, cols: int) -> int:
     """Return the size of the rotation along K, which is 1 when there is none."""
     if not weight.hadamard:
         return 1
     groups = [weight.block[1], input.group if input else WHOLE]
-    limit = min([_LARGEST_HADAMARD_BLOCK, *(group for group in groups if group != WHOLE)])
+    limit = min([_MAX_HADAMARD_BLOCK, *(group for group in groups if group != WHOLE)])
     return min(1 << (limit.bit_length() - 1), cols & -cols)

@@ -41,17 +41,3 @@ def parse_target(name: str) -> Target:
         f"unknown target {quoted(name)}. Use cpu, or sm{OLDEST_SM} to sm{NEWEST_SM}: sm75 is a T4, sm80 an A100, "
         "sm86 an A10, sm89 an L40S, sm90 an H100, sm100 a B200 and sm120 an RTX 5090."
     )
-
-
-COMMON_CARDS: dict[int, dict[str, float]] = {
-    75: {"T4": 15.0, "RTX 2080 Ti": 11.0},
-    80: {"A100 40GB": 40.0, "A100 80GB": 80.0},
-    86: {"A10": 22.5, "RTX 3090": 24.0, "RTX A6000": 48.0},
-    89: {"L4": 22.5, "RTX 4090": 24.0, "L40S": 45.0},
-    90: {"H100 80GB": 79.6, "H200": 140.4},
-    100: {"B200": 179.0},
-    103: {"B300": 268.0},
-    120: {"RTX 5090": 31.8, "RTX PRO 6000": 95.6},
-    121: {"GB10": 119.0},
-}
-"""Approximate GiB that each card's driver offers."""

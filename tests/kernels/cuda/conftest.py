@@ -6,8 +6,9 @@ import functools
 import pytest
 
 from benchmarks.cuda_resources import SETUP, build
+from benchmarks.gpu import cuda_library
 from tests.kernels.cuda.emulation import Card, build_emulated, emulated_card, real_sm
-from vllm_mixedq.kernels.cuda import CudaKernel
+from vllm_mixedq.kernels.cuda.kernel import CudaKernel
 
 
 @pytest.fixture(scope="session")
@@ -36,8 +37,19 @@ def compiled_library(tmp_path_factory, nvcc_for):
 
 
 @pytest.fixture
-def card(request, emulated_library, compiled_library):
+def card(request, emulated_library, nvcc_for):
     if request.param != "real":
         return emulated_card(emulated_library(request.param), request.param)
-    library = ctypes.CDLL(str(compiled_library(real_sm())))
+    nvcc_for(real_sm())
+    # The GPU report has built this one already.
+    library = ctypes.CDLL(str(cuda_library.build(real_sm())))
     return Card(real_sm(), CudaKernel(library), "cuda", library)
+
+
+@pytest.fixture
+def last_blocks_only(card):
+    """For tensors of over 4 GiB: the emulator then touches only the pages at their ends."""
+    limit = card.library.emulator_run_last_blocks_only if card.device == "cpu" else lambda count: None
+    limit(1)
+    yield
+    limit(0)

@@ -6,7 +6,7 @@ import torch
 
 from tests.support.closeness import assert_within_rounding
 from vllm_mixedq.kernels.base import Operands
-from vllm_mixedq.kernels.cuda import unsplit_launches
+from vllm_mixedq.kernels.cuda.launches import Weights, unsplit_launches
 from vllm_mixedq.kernels.reference import ReferenceKernel
 from vllm_mixedq.numerics.weights import QuantizedWeight
 from vllm_mixedq.schemes.schema import FP8_BLOCK, FP8_G128, FP8_STATIC, FP8_TOKEN, ceil_div
@@ -72,10 +72,10 @@ def check(card, operands, config=None):
 
 def check_every_launch(card, dtype, input):
     """Every edge is ragged, and K is long enough to go round the deepest pipeline."""
-    for index, launch in enumerate(unsplit_launches(card.sm, input is not None)):
+    for index, launch in enumerate(unsplit_launches(card.sm, Weights(input=input))):
         is_streaming = launch.tokens <= 16
-        n, steps = (37, 2 * launch.depth + 1) if is_streaming else (133, 6)
+        n, steps = (37, 2 * launch.depth // launch.row_warps + 1) if is_streaming else (133, 6)
         block = [(24, 128), (1, 1 << 20), (128, 128)][index % 3]
         operands = problem(launch.tokens + 3, n + 3 * (index % 2), 128 * steps + 80, dtype, input, block)
-        for splits in (1, 3):
+        for splits in (1, 3) if launch.row_warps == 1 else (1 + index % 2,):
             check(card, operands, tuple(launch._replace(splits=splits)))

@@ -1,19 +1,33 @@
 """What setup.py builds, and the machine code that each SM gets."""
 
 import ctypes
+import itertools
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
-from benchmarks.cuda_resources import SETUP, SMS, print_details, print_summary, read_kernels, resident_warps
-from tests.kernels.cuda.emulation import ROOT, SHARED_KIB, emulated_card
+from benchmarks.cuda_resources import (
+    CARDS,
+    LLAMA_SHAPES,
+    SETUP,
+    SMS,
+    kib_in_flight,
+    packed_kernel,
+    per_weight,
+    print_counts,
+    print_footprints,
+    read_kernels,
+)
+from tests.kernels.cuda.emulation import ROOT, SHARED_KIB, EmulatedCuda
 from tests.kernels.cuda.problems import problem
-from vllm_mixedq.kernels.cuda import CudaKernel, unsplit_launches
+from vllm_mixedq.kernels.cuda.kernel import CudaKernel
+from vllm_mixedq.kernels.cuda.launches import shared_bytes, unsplit_launches
 
 BuildError = SETUP["BuildError"]
 
@@ -24,44 +38,67 @@ def expected_mma(sm, math):
     return "HMMA.16816.F32.BF16" if math == "Bf16" else "HMMA.1688.F32" if sm == 75 else "HMMA.16816.F32"
 
 
-@pytest.mark.parametrize("sm", [sm if sm == 89 else pytest.param(sm, marks=pytest.mark.slow) for sm in SMS])
+# Each of these has instructions, or a limit on its counts, that the others lack.
+IN_CI = (75, 80, 89, 90)
+
+
+@pytest.mark.parametrize(
+    "sm", [pytest.param(sm, marks=pytest.mark.slow if sm in IN_CI else pytest.mark.exhaustive) for sm in SMS]
+)
 def test_machine_code(compiled_library, sm, capsys):
     kernels = read_kernels(compiled_library(sm))
     gemms = [kernel for kernel in kernels if kernel.tokens]
-    assert len(kernels) == (5 if sm < 80 else 11 if sm < 89 else 24)
-    assert {each for gemm in gemms for each in gemm.launches(sm)} == {
-        *unsplit_launches(sm, False),
-        *unsplit_launches(sm, sm >= 89),
-    }
+    assert len(kernels) == (13 if sm < 80 else 25 if sm < 89 else 40)
+    for weights in {gemm.weights() for gemm in gemms if not gemm.is_grouped}:
+        reached = {each for gemm in gemms if gemm.weights() == weights for each in gemm.launches(sm)}
+        assert reached == set(unsplit_launches(sm, weights))
     for kernel in kernels:
         assert not kernel.stack_bytes and not any(op.startswith(("STL", "LDL")) for op in kernel.opcodes), kernel.name
-        assert any(op.startswith("LDG") and ".128" in op for op in kernel.opcodes), kernel.name
     for gemm in gemms:
         assert gemm.tensor_opcodes == {expected_mma(sm, gemm.types[-1])}, gemm.name
-        loads = [op for op in gemm.main_loop if op.startswith(("LDG.", "LDGSTS", "LDS"))]
-        assert any(".128" in op for op in loads) and not any(".U8" in op or ".U16" in op for op in loads), gemm.name
-        is_pipelined = gemm.function == "tiled_gemm" and sm >= 80
-        assert is_pipelined == any(op.startswith("LDGSTS") and ".128" in op for op in loads), gemm.name
+        assert len(gemm.main_loops) == (9 if gemm.is_packed else 1), gemm.name
+        assert ("ACQBULK" in gemm.opcodes) == (sm >= 90), "the wait of an early launch"
+        for loop in gemm.main_loops:
+            loads = [each.opcode for each in loop if each.opcode.startswith(("LDG.", "LDGSTS", "LDS"))]
+            assert any(".128" in op for op in loads) and not any(".U8" in op for op in loads), gemm.name
+            is_pipelined = sm >= 80 and (gemm.is_packed or gemm.function == "tiled_gemm")
+            assert is_pipelined == any(op.startswith("LDGSTS") and ".128" in op for op in loads), gemm.name
         for launch in gemm.launches(sm):
-            assert gemm.shared_bytes(launch) <= 1024 * SHARED_KIB[sm]
-            assert resident_warps(sm, gemm.registers, gemm.threads(launch), gemm.shared_bytes(launch)), gemm.name
+            assert shared_bytes(launch, gemm.weights()) <= 1024 * SHARED_KIB[sm]
+            assert gemm.resident_warps(sm, launch), gemm.name
 
-    print_details(sm, kernels)
-    print_summary({sm: kernels})
-    assert capsys.readouterr().out.count("| tiled 64 fp16 |") == 2
+    print_footprints({sm: kernels})
+    assert "| tiled packed 64 fp16 |" in capsys.readouterr().out
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("sm", CARDS)
+def test_3_to_6_bits_take_three_instructions_and_keep_32_kib_in_flight(compiled_library, sm, capsys):
+    kernels = read_kernels(compiled_library(sm))
+    for type, others in (("Bf16", ["mxfp4", "nvfp4"]), ("Fp16", [])):
+        kernel = packed_kernel(kernels, 8, type)
+        loops = kernel.loops_by_element()
+        for element in ["int3", "int4", "int5", "int6", *others]:
+            assert 2 < per_weight(loops[element])[0] <= 3, element
+            shapes = itertools.chain(*LLAMA_SHAPES.values())
+            assert min(kib_in_flight(kernel, sm, int(element[-1]), *shape) for shape in shapes) >= 32, element
+    print_counts(sm, kernels)
+    assert "| int5 | 2." in capsys.readouterr().out
+
+
+@pytest.mark.slow
 def test_the_library_loads_with_no_driver_and_exports_only_its_interface(compiled_library):
     path = compiled_library(89)
     library = ctypes.CDLL(str(path))
     assert [sm for sm in SMS if library.mixedq_cuda_runs_on(sm)] == [89]
-    assert not hasattr(library, "cudaLaunchKernel")
+    assert not hasattr(library, "cudaLaunchKernelExC")
     assert "libcuda" not in subprocess.check_output(["ldd", path], text=True)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, this would launch on host pointers")
-def test_a_launch_with_no_driver_raises(compiled_library, emulated_library):
-    stand_in = emulated_card(emulated_library(89), 89).kernel._cuda
+def test_a_launch_with_no_driver_raises(compiled_library):
+    stand_in = EmulatedCuda(mock.Mock(), 89, 8)
     kernel = CudaKernel(ctypes.CDLL(str(compiled_library(89))), stand_in, "cpu")
     with pytest.raises(RuntimeError, match=r"did not launch: .*(driver|device)"):
         kernel.multiply(problem(1, 8, 16))
@@ -137,7 +174,7 @@ def test_a_failure_still_installs_and_leaves_its_fix(tmp_path, arch_list, reason
     assert all("\n" not in text and text.endswith("reinstall vllm_mixedq") for text in texts.values())
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_wheels_compiler_builds_several_sms_with_ptx(tmp_path, nvcc_for):
     nvcc = next((each for each in SETUP["find_nvccs"]() if "site-packages" in each.parts), None) or nvcc_for(90)
     built = build_extensions(tmp_path, TORCH_CUDA_ARCH_LIST="7.5;8.0 9.0a+PTX", CUDA_HOME=str(Path(nvcc).parents[1]))

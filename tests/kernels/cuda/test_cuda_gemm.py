@@ -19,15 +19,15 @@ from tests.kernels.cuda.problems import (
     reference,
 )
 from tests.support.closeness import assert_within_rounding
-from vllm_mixedq.kernels.cuda import unsplit_launches
+from vllm_mixedq.kernels.cuda.launches import Weights, unsplit_launches
 from vllm_mixedq.schemes.names import name_of
 from vllm_mixedq.schemes.schema import FP8_G128, FP8_STATIC
 
 
 def one_of_each_kernel(card, input):
     """Return a launch of the streaming kernel, the same with fusing if that applies, and one of the tiled kernel."""
-    launches = unsplit_launches(card.sm, input is not None)
-    return [tuple(launch) for launch in launches if launch[:2] in ((8, 4), (32, 1), (32, 2))]
+    launches = unsplit_launches(card.sm, Weights(input=input))
+    return [launch[:4] for launch in launches if launch[:2] in ((8, 4), (32, 1), (32, 2)) and launch.row_warps == 1]
 
 
 @cards(75, 80)
@@ -163,15 +163,6 @@ def test_a_strided_input_equals_its_copy(card, view):
         for config in one_of_each_kernel(card, input):
             strided, copied = (multiply(card, operands._replace(x=each), config) for each in (x, x.contiguous()))
             assert torch.equal(strided, copied)
-
-
-@pytest.fixture
-def last_blocks_only(card):
-    """The tensors here are over 4 GiB, but the emulator touches only the pages at their ends."""
-    limit = card.library.emulator_run_last_blocks_only if card.device == "cpu" else lambda count: None
-    limit(1)
-    yield
-    limit(0)
 
 
 @cards(89)

@@ -1,12 +1,14 @@
 """Operands for the Triton tests, and the comparison with the reference kernel."""
 
+import re
+
 import pytest
 import torch
 from torch import Tensor
 
 from vllm_mixedq.kernels.base import GroupedOperands, Operands, Routing
 from vllm_mixedq.kernels.reference import ReferenceKernel
-from vllm_mixedq.kernels.triton.launch import TritonKernel
+from vllm_mixedq.kernels.triton.launch.kernel import TritonKernel
 from vllm_mixedq.numerics.quantizer import quantize
 from vllm_mixedq.numerics.stacks import stack
 from vllm_mixedq.numerics.weights import QuantizedWeight
@@ -90,6 +92,13 @@ def check(operands: Operands) -> Tensor:
     out = TritonKernel().multiply(operands)
     assert_close(out, operands)
     return out
+
+
+def assert_no_wgmma_hazard(binary, label: str) -> None:
+    """Require too that it is by design: a kernel whose `wgmma`s read registers never leaves one running."""
+    assert not binary.wgmma_hazards, label
+    if re.search(r"GMMA\S* R\d+, R\d+", binary.sass):
+        assert set(re.findall(r"WARPGROUP\.DEPBAR\.LE gsb0, (\w+)", binary.sass)) == {"0x0"}, label
 
 
 def shuffled_ids(*counts: int, unrouted: int = 0) -> list[int]:

@@ -15,6 +15,7 @@ WEIGHTS = (
     *("int2_g64_zp", "int3_g32_zp", "int4_g128_zp", "int5_g16_zp", "int6_g64_zp", "int7_g128_zp", "int8_g32_zp"),
     *("int8_channel", "int8_channel_zp", "int4_channel"),
 )
+ODD_WIDTHS = ("int2_g32", "int3_g64_zp", "int5_g64", "int5_g32_zp", "int6_g64_zp", "int7_g128_zp", "fp6_e3m2_g64")
 INPUTS = (
     *("fp8_static", "fp8_token", "fp8_g128", "fp8_g64_ue8m0", "mxfp8", "mxfp4", "nvfp4"),
     *("int8_token", "int8_g256", "int4_token"),

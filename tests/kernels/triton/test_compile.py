@@ -5,17 +5,25 @@ import re
 import pytest
 import torch
 
-from vllm_mixedq.kernels.triton import grouped_tiles
-from vllm_mixedq.kernels.triton.devices import has_async_mma, shared_memory_limit
-from vllm_mixedq.kernels.triton.grouped_launch import plan_grouped
-from vllm_mixedq.kernels.triton.launch import plan_input_quantization, plan_launches, problem_of
+from tests.kernels.triton.cases import assert_no_wgmma_hazard
+from vllm_mixedq.kernels.triton import sass
+from vllm_mixedq.kernels.triton.launch import grouped_tiles
+from vllm_mixedq.kernels.triton.launch.devices import has_async_mma, shared_memory_limit
+from vllm_mixedq.kernels.triton.launch.grouped_launch import plan_grouped
+from vllm_mixedq.kernels.triton.launch.kernel import (
+    DEPENDENT_LAUNCH,
+    plan_input_quantization,
+    plan_launches,
+    problem_of,
+)
+from vllm_mixedq.kernels.triton.launch.plain_experts import plan_plain_experts
+from vllm_mixedq.kernels.triton.launch.tiles import every_tiling
 from vllm_mixedq.kernels.triton.offline import compile_launch, empty_grouped_operands, empty_operands
-from vllm_mixedq.kernels.triton.plain_experts import plan_plain_experts
-from vllm_mixedq.kernels.triton.tiles import every_tiling
 from vllm_mixedq.schemes.names import parse_input
 
 BF16, FP16 = torch.bfloat16, torch.float16
 N, K = 4096, 4096
+FIRST_PTX_OF_A_MENDED_PTXAS = (9, 3)
 _WIDE_LOAD = re.compile(r"UTMALDG|LDG(STS)?\..*(64|128)")
 
 
@@ -40,11 +48,19 @@ def _compiled(launches, sm):
         assert binary.stack_bytes == binary.scratch_bytes == 0, label
         assert binary.shared_bytes <= shared_memory_limit(sm), label
         assert binary.tensor_memory_columns <= 512, label
+        assert_no_wgmma_hazard(binary, label)
         if sm < 89:
             assert not re.search(r"e4m3|e5m2", re.sub(r"(?s)\.section.*|//[^\n]*", "", binary.ptx)), label
         if "TILES" in launch.arguments:
             found = binary
     return found
+
+
+def _assert_fit(launches, sm):
+    for launch in launches:
+        binary = compile_launch(launch, sm)
+        assert binary.shared_bytes <= shared_memory_limit(sm)
+        assert_no_wgmma_hazard(binary, launch.function.__name__)
 
 
 def _instruction(binary):
@@ -56,6 +72,7 @@ def _assert_loads_vectors(binary):
     assert any(map(_WIDE_LOAD.match, binary.main_loop or binary.opcodes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("weight", "input", "sm", "tokens", "instruction"),
     [
@@ -92,7 +109,39 @@ def test_input_quantization_clamps_and_moves_vectors(name, sm):
     assert any(opcode.startswith("STG") and opcode.endswith(("64", "128")) for opcode in binary.opcodes)
     # A cast that saturates would hide a missing clamp from any test of values.
     top = int(parse_input(name).element.largest)
-    assert re.search(rf"FMNMX[^;]*, {top},", binary.sass)
+    assert re.search(rf"FMNMX\.NAN[^;]*, {top},", binary.sass)
+
+
+def test_the_wgmma_check_fires_on_a_step_that_does_not_wait():
+    (launch,) = plan_launches(empty_operands("int5_g64_zp", "none", 90, (4096, N, K)))[1]
+    launch.arguments["VARIANT"] = launch.arguments["VARIANT"]._replace(waits_each_step=False)
+    binary = compile_launch(launch, 90)
+    with pytest.raises(AssertionError):
+        assert_no_wgmma_hazard(binary, "")
+    if tuple(map(int, re.search(r"\.version (\d+)\.(\d+)", binary.ptx).groups())) < FIRST_PTX_OF_A_MENDED_PTXAS:
+        assert binary.wgmma_hazards
+
+
+@pytest.mark.parametrize(
+    ("weight", "input", "sm"),
+    [
+        ("fp8_channel", "fp8_token", 90),
+        pytest.param("fp8_block", "fp8_g128", 100, marks=pytest.mark.slow),
+        pytest.param("fp8_tensor", "fp8_static", 120, marks=pytest.mark.slow),
+    ],
+)
+def test_a_dependent_launch_touches_no_memory_before_its_wait(weight, input, sm):
+    gemm, _ = launches = plan_launches(empty_operands(weight, input, sm, (1, N, K))._replace(config=DEPENDENT_LAUNCH))[
+        1
+    ]
+    _compiled(launches, sm)
+    for launch in launches:
+        code = sass.parse(compile_launch(launch, sm).sass)
+        (wait,) = (instruction for instruction in code if instruction.opcode == "ACQBULK")
+        before = [instruction for instruction in code if instruction.address < wait.address]
+        assert not wait.is_predicated and all((each.target or 0) <= wait.address for each in before)
+        assert not [str(each) for each in before if re.match(r"(LD|ST)G|(LD|ST)\b|UTMA|PREEXIT", each.opcode)]
+        assert any(each.opcode.startswith("CCTL.E.PF2") for each in before) == (launch is gemm)
 
 
 def _expected_instruction(operands, tiles):
@@ -117,6 +166,7 @@ SWEEP = [
     ("fp8_g128", "fp8_g128", 90, BF16),
     *(("int4_g128", "none", sm, BF16) for sm in (80, 100)),
     *(("int4_g32_zp", "none", sm, FP16) for sm in (75, 89, 90)),
+    ("int5_g64_zp", "none", 90, BF16),
     ("int4_g64", "fp8_token", 90, BF16),
     ("int4_g128", "int4_token", 87, BF16),
     *(("int8_channel", "int8_token", sm, FP16) for sm in (75, 86, 90)),
@@ -131,8 +181,20 @@ SWEEP = [
 ]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("weight", "input", "sm", "dtype"), SWEEP, ids=str)
+def _sweep(*sample):
+    """Return `SWEEP`, of which CI runs the cases whose weight, input and SM are named."""
+    assert set(sample) <= {case[:3] for case in SWEEP}
+    return [
+        pytest.param(*case, marks=pytest.mark.slow if case[:3] in sample else pytest.mark.exhaustive) for case in SWEEP
+    ]
+
+
+# SM90's are for the `wgmma` check, with the weight decoded from planes and from nibbles.
+@pytest.mark.parametrize(
+    ("weight", "input", "sm", "dtype"),
+    _sweep(("int5_g64_zp", "none", 90), ("int4_g32_zp", "none", 90), ("int4_g128", "none", 80)),
+    ids=str,
+)
 def test_every_tiling(weight, input, sm, dtype):
     operands = empty_operands(weight, input, sm, (16, N, K), dtype)
     for tiles in every_tiling(problem_of(operands)):
@@ -141,15 +203,24 @@ def test_every_tiling(weight, input, sm, dtype):
         _assert_loads_vectors(binary)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(1, 1, 1), (4096, 4097, 4095), (4096, 4104, 4128)], ids=str)
 @pytest.mark.parametrize(
     ("weight", "input", "sm"),
-    [("fp8_block", "fp8_g128", 90), ("int4_g32_zp", "none", 86), ("nvfp4", "nvfp4", 120), ("mxfp8", "mxfp8", 100)],
+    [
+        pytest.param("int5_g32_zp", "none", 90, marks=pytest.mark.slow),
+        *(
+            pytest.param(*case, marks=pytest.mark.exhaustive)
+            for case in [
+                ("fp8_block", "fp8_g128", 90),
+                ("int4_g32_zp", "none", 86),
+                ("nvfp4", "nvfp4", 120),
+                ("mxfp8", "mxfp8", 100),
+            ]
+        ),
+    ],
 )
 def test_ragged_shapes_compile_and_fit(weight, input, sm, shape):
-    for launch in plan_launches(empty_operands(weight, input, sm, shape))[1]:
-        assert compile_launch(launch, sm).shared_bytes <= shared_memory_limit(sm)
+    _assert_fit(plan_launches(empty_operands(weight, input, sm, shape))[1], sm)
 
 
 @pytest.mark.parametrize(
@@ -168,6 +239,20 @@ def test_the_main_grouped_kernels(weight, input, sm, tokens, instruction):
     assert not any(opcode.startswith(("ATOM", "RED.", "REDG")) for opcode in binary.opcodes)
 
 
+@pytest.mark.parametrize(
+    ("weight", "tokens"),
+    [
+        ("int5_g64_zp", 4096),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [("int3_g64_zp", 1), ("fp6_e3m2_g64", 32)]),
+    ],
+)
+def test_odd_widths_dense_and_grouped(weight, tokens):
+    dense = _compiled_gemm(empty_operands(weight, "none", 90, (tokens, N, K)))
+    grouped = _compiled_grouped_gemm(_experts(weight, "none", 90, tokens))
+    assert _instruction(dense) == ("HGMMA" if tokens > 16 else "HMMA")
+    assert _instruction(grouped) == ("HGMMA" if tokens == 4096 else "HMMA")
+
+
 def _check_grouped_tilings(operands, tilings):
     for tiles in tilings:
         binary = _compiled_grouped_gemm(operands._replace(config=(*tiles, 2 if tiles.block_m == 16 else 1)))
@@ -175,8 +260,9 @@ def _check_grouped_tilings(operands, tilings):
         _assert_loads_vectors(binary)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("weight", "input", "sm", "dtype"), SWEEP, ids=str)
+@pytest.mark.parametrize(
+    ("weight", "input", "sm", "dtype"), _sweep(("int4_g32_zp", "none", 90), ("nvfp4", "nvfp4", 100)), ids=str
+)
 def test_the_shortest_and_the_tallest_grouped_tile(weight, input, sm, dtype):
     """The first searches the ids itself. The second reads them sorted, and needs the most registers."""
     operands = _experts(weight, input, sm, 1, dtype)
@@ -184,23 +270,23 @@ def test_the_shortest_and_the_tallest_grouped_tile(weight, input, sm, dtype):
     _check_grouped_tilings(operands, [tilings[0], max(tilings, key=lambda tiles: tiles.block_m)])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("weight", "input", "sm"), [("fp8_block", "fp8_g128", 90), ("int4_g128", "none", 80)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("weight", "input", "sm"), [("fp8_block", "fp8_g128", 90), ("int4_g32_zp", "none", 90), ("int4_g128", "none", 80)]
+)
 def test_every_grouped_tiling(weight, input, sm):
     operands = _experts(weight, input, sm, 64)
     _check_grouped_tilings(operands, grouped_tiles.every_tiling(problem_of(operands)))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sm", "tokens", "instruction"),
     [
-        (75, 4096, None),
-        (80, 1, "HMMA"),
-        (86, 4096, "HMMA"),
-        (90, 1, "HGMMA"),
-        (90, 4096, "HGMMA"),
-        (100, 4096, "UTCHMMA"),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [(80, 1, "HMMA"), (90, 4096, "HGMMA")]),
+        *(
+            pytest.param(*case, marks=pytest.mark.exhaustive)
+            for case in [(75, 4096, None), (86, 4096, "HMMA"), (90, 1, "HGMMA"), (100, 4096, "UTCHMMA")]
+        ),
     ],
 )
 def test_experts_that_are_not_quantized(sm, tokens, instruction):
@@ -210,9 +296,13 @@ def test_experts_that_are_not_quantized(sm, tokens, instruction):
     _assert_loads_vectors(binary)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("tokens", "rows", "cols"), [(1, 1, 1), (4096, 1537, 2047)])
-@pytest.mark.parametrize(("weight", "input", "sm"), [("fp8_block", "fp8_g128", 90), ("nvfp4", "nvfp4", 120)])
+@pytest.mark.parametrize(
+    ("weight", "input", "sm"),
+    [
+        pytest.param("fp8_block", "fp8_g128", 90, marks=pytest.mark.slow),
+        pytest.param("nvfp4", "nvfp4", 120, marks=pytest.mark.exhaustive),
+    ],
+)
 def test_ragged_experts_compile_and_fit(weight, input, sm, tokens, rows, cols):
-    for launch in plan_grouped(_experts(weight, input, sm, tokens, BF16, rows, cols)).launches:
-        assert compile_launch(launch, sm).shared_bytes <= shared_memory_limit(sm)
+    _assert_fit(plan_grouped(_experts(weight, input, sm, tokens, BF16, rows, cols)).launches, sm)

@@ -3,8 +3,8 @@
 import pytest
 from torch._subclasses import FakeTensorMode
 
-from vllm_mixedq.kernels.triton.grouped_launch import plan_grouped
-from vllm_mixedq.kernels.triton.launch import TritonKernel
+from vllm_mixedq.kernels.triton.launch.grouped_launch import plan_grouped
+from vllm_mixedq.kernels.triton.launch.kernel import TritonKernel
 from vllm_mixedq.kernels.triton.offline import empty_grouped_operands, empty_operands, specialize
 
 PAIRS = [("fp8_block", "fp8_g128", 90), ("int4_g64_zp", "none", 80), ("nvfp4", "nvfp4", 100)]

@@ -14,12 +14,12 @@ from tests.kernels.triton.cases import (
     quantized,
     shuffled_ids,
 )
-from tests.kernels.triton.schemes import HALVES, MAIN_PAIRS, WEIGHTS, native_pairs
+from tests.kernels.triton.schemes import HALVES, MAIN_PAIRS, ODD_WIDTHS, WEIGHTS, native_pairs
 from tests.support.closeness import assert_within_rounding
 from vllm_mixedq.kernels.base import Routing
-from vllm_mixedq.kernels.triton.grouped_launch import plan_grouped, plan_sort
-from vllm_mixedq.kernels.triton.grouped_tiles import every_tiling
-from vllm_mixedq.kernels.triton.launch import TritonKernel, multiply_plain_experts, problem_of, run
+from vllm_mixedq.kernels.triton.launch.grouped_launch import plan_grouped, plan_sort
+from vllm_mixedq.kernels.triton.launch.grouped_tiles import every_tiling
+from vllm_mixedq.kernels.triton.launch.kernel import TritonKernel, multiply_plain_experts, problem_of, run
 from vllm_mixedq.numerics import sharding
 from vllm_mixedq.numerics.stacks import map_tensors, stack
 
@@ -59,6 +59,13 @@ def test_shapes(weight, input, sm, ids, rows, cols):
     check_grouped(operands)
 
 
+@pytest.mark.parametrize("weight", ODD_WIDTHS)
+def test_odd_widths_in_a_64_token_tile(weight):
+    operands = grouped_problem(weight, "none", 90, (2, 40, 128), shuffled_ids(66, 30), 2)
+    assert plan_grouped(operands).launches[-1].arguments["TILES"].block_m == 64
+    check_grouped(operands)
+
+
 @pytest.mark.parametrize("is_sorted", [False, True])
 @pytest.mark.parametrize(
     "counts",
@@ -71,6 +78,13 @@ def test_experts_may_be_empty_full_or_a_pair_over(counts, is_sorted):
     operands = operands._replace(config=(*every_tiling(problem_of(operands))[0], 1))
     assert _is_sorted(operands) == is_sorted
     assert len(check_grouped(operands)) == sum(counts)
+
+
+def test_each_expert_has_its_own_words_of_scales_and_zero_points():
+    operands = grouped_problem("int5_g64_zp", "none", 90, (3, 32, 256), FEW, 2)
+    variant = plan_grouped(operands).launches[0].arguments["VARIANT"]
+    assert variant.zeros_in_words and variant.scales_per_word
+    check_grouped(operands)
 
 
 def test_the_largest_batch_that_is_not_sorted():

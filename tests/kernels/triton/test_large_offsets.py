@@ -19,10 +19,12 @@ from tests.kernels.triton.cases import (
     quantized,
 )
 from vllm_mixedq.kernels.base import Routing
-from vllm_mixedq.kernels.triton.grouped_launch import Sorting
-from vllm_mixedq.kernels.triton.launch import TritonKernel, plan_input_quantization, plan_launches, run
+from vllm_mixedq.kernels.triton.launch.dequantization import plan_look_up
+from vllm_mixedq.kernels.triton.launch.grouped_launch import Sorting
+from vllm_mixedq.kernels.triton.launch.kernel import TritonKernel, plan_input_quantization, plan_launches, run
 from vllm_mixedq.numerics.inputs import quantize_input
 from vllm_mixedq.numerics.stacks import map_tensors
+from vllm_mixedq.numerics.weights import dequantize
 from vllm_mixedq.schemes.schema import INT8_TOKEN
 
 pytestmark = pytest.mark.skipif(ON_GPU and torch.cuda.mem_get_info()[0] < 2**33, reason="needs 8 GiB of GPU memory")
@@ -32,7 +34,7 @@ def _run_last_program(launch):
     if ON_GPU:
         run(launch, DEVICE)
         return
-    grid = (*launch.grid, 1)
+    grid = (*launch.grid, 1, 1)[:3]
     set_size, set_index = interpreter_builder.set_grid_dim, interpreter_builder.set_grid_idx
     with mock.patch.multiple(
         interpreter_builder,
@@ -71,6 +73,23 @@ def test_the_last_tile_of_a_huge_output_or_weight(tokens, rows, cols):
     out, (launch,) = plan_launches(operands_of(_ending_with(x, tokens), weight, "none", 80))
     _run_last_program(launch)
     assert_close(out[-1:, -16:], operands_of(x, tail, "none", 80))
+
+
+@pytest.mark.parametrize("weight", ["fp8_channel", "int5_g64"])
+def test_the_last_row_of_a_huge_embedding(weight):
+    tail = quantized(gaussian(1, 4096), weight)
+    rows = 2**31 // tail.packed_cols + 2
+    table = replace(tail, rows=rows, codes=_ending_with(tail.codes, rows), scales=_ending_with(tail.scales, rows))
+    ids = torch.tensor([rows - 1], dtype=torch.int32, device=DEVICE)
+    assert torch.equal(TritonKernel().look_up(table, ids), dequantize(tail))
+
+
+@pytest.mark.skipif(ON_GPU and torch.cuda.mem_get_info()[0] < 2**34, reason="needs 16 GiB of GPU memory")
+def test_the_last_row_of_a_huge_lookup():
+    weight = quantized(gaussian(1, 4096), "int5_g64")
+    out, launch = plan_look_up(weight, torch.zeros(2**19 + 1, dtype=torch.int32, device=DEVICE))
+    _run_last_program(launch)
+    assert torch.equal(out[-1:, -256:], dequantize(weight)[:, -256:])
 
 
 @pytest.mark.parametrize("is_sorted", [False, True])

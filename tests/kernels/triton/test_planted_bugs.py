@@ -8,21 +8,34 @@ from triton.runtime.errors import InterpreterError
 from triton.runtime.jit import JITFunction
 
 from tests.kernels.triton.cases import ON_GPU, check, check_grouped, grouped_problem, problem, shuffled_ids
-from vllm_mixedq.kernels.triton import decoders, gemm, grouped_gemm, loaders, main_loop, quantize
-from vllm_mixedq.kernels.triton.grouped_tiles import every_tiling
-from vllm_mixedq.kernels.triton.launch import problem_of
+from vllm_mixedq.kernels.triton.device import decoders, gemm, grouped_gemm, loaders, main_loop, quantize
+from vllm_mixedq.kernels.triton.launch.grouped_tiles import every_tiling
+from vllm_mixedq.kernels.triton.launch.kernel import problem_of
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="a stray access would end the CUDA context")
 
 BLOCK_FP8 = "fp8_block", "fp8_g128", 90
 NARROW_INT4 = "int4_g32_zp", "none", 80
+ODD_WIDTH = "int5_g32_zp", "none", 80
+PER_TOKEN = "fp8_channel", "fp8_token", 90
 WRONG, OUTSIDE = (AssertionError, r"at \(|RMS"), (InterpreterError, "outside its tensors")
 BUGS = {
-    "wrong weight scale": (BLOCK_FP8, main_loop, "scale_rows + step // FORM.weight_steps", "scale_rows", WRONG),
+    "wrong weight scale": (BLOCK_FP8, main_loop, "scale_rows + step // VARIANT.weight_steps", "scale_rows", WRONG),
     "wrong narrow group": (NARROW_INT4, main_loop, "groups += step * RUNS", "groups += step", WRONG),
     "dropped last step": (BLOCK_FP8, main_loop, "tl.cdiv(K, TILES.block_k)", "K // TILES.block_k", WRONG),
     "swapped nibbles": (NARROW_INT4, decoders, "tl.interleave(low, high)", "tl.interleave(high, low)", WRONG),
     "wrong byte in PTX": (NARROW_INT4, decoders, "0x4342", "0x4243", WRONG),
+    "wrong half of a plane": (ODD_WIDTH, decoders, "0x7632 if half", "0x5410 if half", WRONG),
+    "input in another order": (ODD_WIDTH, loaders, "if BY_LANE:", "if False:", WRONG),
+    "wrong scale of a word": (ODD_WIDTH, loaders, "(words >> (places * (32 // PER_WORD)))", "words", WRONG),
+    "wrong zero point of a word": (ODD_WIDTH, loaders, "(packed >> shifts)", "(packed >> shifts % 8)", WRONG),
+    "token scale of a part of K": (
+        PER_TOKEN,
+        main_loop,
+        "first_col, M, K, stride_x",
+        "first_col, M, 16, stride_x",
+        WRONG,
+    ),
     "missing row mask": (BLOCK_FP8, loaders, "mask = rows < num_rows", "mask = rows >= 0", OUTSIDE),
     "missing column mask": (BLOCK_FP8, loaders, "if not EVEN:", "if False:", OUTSIDE),
     "missing store mask": (BLOCK_FP8, main_loop, "off_m < M, off_n < N", "off_m >= 0, off_n < N", OUTSIDE),
@@ -69,7 +82,7 @@ def _plant(module, right, wrong, folder, monkeypatch):
 
 @pytest.mark.parametrize(("pair", "module", "right", "wrong", "failure"), BUGS.values(), ids=BUGS)
 def test_a_planted_bug_is_caught(pair, module, right, wrong, failure, tmp_path, monkeypatch):
-    operands = problem(*pair, (3, 40, 272))
+    operands = problem(*pair, (3, 32, 320) if pair is ODD_WIDTH else (3, 40, 272))
     check(operands)
     _plant(module, right, wrong, tmp_path, monkeypatch)
     error, message = failure

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.kernels.triton.cases import DEVICE, gaussian, target_for
-from vllm_mixedq.kernels.triton.launch import plan_input_quantization, run
+from vllm_mixedq.kernels.triton.launch.kernel import plan_input_quantization, run
 from vllm_mixedq.numerics.inputs import quantize_input
 from vllm_mixedq.schemes.names import parse_input
 

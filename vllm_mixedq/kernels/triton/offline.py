@@ -15,7 +15,8 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from vllm_mixedq.kernels.base import GroupedOperands, Operands, Routing
-from vllm_mixedq.kernels.triton.runner import Launch
+from vllm_mixedq.kernels.triton.launch.runner import TritonLaunch
+from vllm_mixedq.kernels.triton.sass import TENSOR_CORE, Instruction, main_loop, parse, wgmma_hazards
 from vllm_mixedq.numerics.packing import packed_length
 from vllm_mixedq.numerics.stacks import map_tensors
 from vllm_mixedq.numerics.weights import QuantizedWeight
@@ -24,13 +25,10 @@ from vllm_mixedq.schemes.names import parse_input, parse_weight
 from vllm_mixedq.schemes.schema import ceil_div
 from vllm_mixedq.schemes.targets import gpu
 
-_INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);")
-_BRANCH_TARGET = re.compile(r"0x([0-9a-f]+)\s*$")
 _SCALE_DTYPES = {Scale.FP32: torch.float32, Scale.HALF: torch.bfloat16}
-_TENSOR_CORE = re.compile(r"(UTC)?[HIQO]G?MMA")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Binary:
     """A compiled kernel."""
 
@@ -46,30 +44,26 @@ class Binary:
     sass: str
 
     @functools.cached_property
-    def _instructions(self) -> list[tuple[int, str, str]]:
-        return [(int(address, 16), opcode, rest) for address, opcode, rest in _INSTRUCTION.findall(self.sass)]
+    def _instructions(self) -> list[Instruction]:
+        return parse(self.sass)
+
+    @property
+    def wgmma_hazards(self) -> list[str]:
+        """The instructions that write a register which a running `wgmma` may still use. There must be none."""
+        return [str(instruction) for instruction in wgmma_hazards(self._instructions)]
 
     @property
     def opcodes(self) -> Counter[str]:
-        return Counter(opcode for _, opcode, _ in self._instructions)
+        return Counter(instruction.opcode for instruction in self._instructions)
 
     @property
     def tensor_core_opcodes(self) -> set[str]:
-        return {opcode for opcode in self.opcodes if _TENSOR_CORE.match(opcode)}
+        return {opcode for opcode in self.opcodes if TENSOR_CORE.match(opcode)}
 
     @property
     def main_loop(self) -> Counter[str]:
         """The opcodes of the innermost loop that uses the tensor cores."""
-        loops = []
-        for end, opcode, rest in self._instructions:
-            # Blackwell's compiler can wrap one instruction in a loop of its own, to make its operands uniform.
-            if opcode.startswith("BRA") and opcode != "BRA.U.ANY" and (target := _BRANCH_TARGET.search(rest)):
-                body = [name for address, name, _ in self._instructions if int(target[1], 16) <= address <= end]
-                # A wait on a barrier is laid out after the kernel's end, and jumps back from there.
-                if "EXIT" not in body and any(map(_TENSOR_CORE.match, body)):
-                    loops.append(body)
-        innermost: list[str] = min(loops, key=len, default=[])
-        return Counter(innermost)
+        return Counter(instruction.opcode for instruction in main_loop(self._instructions))
 
 
 def empty_operands(
@@ -107,26 +101,26 @@ def empty_grouped_operands(one_expert: Operands, num_experts: int, pairs_per_row
     x, num_pairs = one_expert.x, len(one_expert.x) * pairs_per_row
     weight = map_tensors(one_expert.weight, lambda tensor: tensor.new_empty(num_experts, *tensor.shape))
     return GroupedOperands(
-        x,
-        weight,
-        x.new_empty(num_experts, weight.rows),
-        Routing(x.new_empty(num_pairs, dtype=torch.int32), num_experts),
-        x.new_empty(num_pairs, dtype=torch.float32),
-        x.new_empty(num_pairs, weight.rows),
-        one_expert.input,
-        one_expert.input_scale,
-        one_expert.target,
+        x=x,
+        weight=weight,
+        bias=x.new_empty(num_experts, weight.rows),
+        routing=Routing(x.new_empty(num_pairs, dtype=torch.int32), num_experts),
+        pair_scales=x.new_empty(num_pairs, dtype=torch.float32),
+        out=x.new_empty(num_pairs, weight.rows),
+        input=one_expert.input,
+        input_scale=one_expert.input_scale,
+        target=one_expert.target,
     )
 
 
-def specialize(launch: Launch, sm: int) -> str:
+def specialize(launch: TritonLaunch, sm: int) -> str:
     """Return the JIT's key for the launch. Launches of one function that have equal keys share a binary."""
     _, specialization, options = _binder(launch.function, sm)[1](**launch.arguments)
     return f"{launch.function.__name__} {specialization} {options}"
 
 
-def compile_launch(launch: Launch, sm: int) -> Binary:
-    """Compile what the JIT would on that SM: its own binder says what is constant and what is aligned."""
+def compile_launch(launch: TritonLaunch, sm: int) -> Binary:
+    """Return the binary that the JIT would compile on that SM, using its binder for constants and alignment."""
     backend, bind = _binder(launch.function, sm)
     bound, specialization, options = bind(**launch.arguments)
     options, *source = launch.function._pack_args(backend, options, bound, specialization, options)
@@ -139,8 +133,16 @@ def compile_launch(launch: Launch, sm: int) -> Binary:
     usage = re.search(r"REG:(\d+) STACK:(\d+)", listing)
     assert usage is not None, listing
     metadata = kernel.metadata
-    sizes = int(usage[1]), int(usage[2]), metadata.shared, metadata.global_scratch_size, metadata.tmem_size or 0
-    return Binary(*sizes, metadata.num_warps, kernel.asm["ptx"], listing)
+    return Binary(
+        registers=int(usage[1]),
+        stack_bytes=int(usage[2]),
+        shared_bytes=metadata.shared,
+        scratch_bytes=metadata.global_scratch_size,
+        tensor_memory_columns=metadata.tmem_size or 0,
+        num_warps=metadata.num_warps,
+        ptx=kernel.asm["ptx"],
+        sass=listing,
+    )
 
 
 @functools.cache

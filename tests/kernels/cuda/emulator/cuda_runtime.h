@@ -12,6 +12,7 @@
 #define __global__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
+#define __grid_constant__
 
 // Their alignment is the GPU's, which the sanitizer build enforces.
 struct alignas(8) uint2 { uint32_t x, y; };
@@ -25,6 +26,22 @@ using emulator::dim3;
 using emulator::threadIdx;
 
 inline int min(int a, int b) { return a < b ? a : b; }
+inline int max(int a, int b) { return a < b ? b : a; }
+inline int __ffs(uint32_t word) { return __builtin_ffs(word); }
+inline void __syncwarp() { emulator::shuffle(0xFFFFFFFFu, 0, 0); }
+inline uint32_t __ballot_sync(uint32_t mask, bool vote) { return emulator::ballot(mask, vote); }
+inline int atomicAdd(int* target, int amount) { return (*target += amount) - amount; }
+
+inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift) {
+  return (uint64_t{high} << 32 | low) >> shift % 32;
+}
+
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t picks) {
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i) result |= ((uint64_t{high} << 32 | low) >> 8 * (picks >> 4 * i & 7) & 0xFF) << 8 * i;
+  return result;
+}
+
 inline void __syncthreads() { emulator::meet_block(); }
 inline void __trap() { emulator::fail("a kernel trapped"); }
 
@@ -36,7 +53,13 @@ inline float __uint_as_float(uint32_t bits) {
 
 template <class T>
 T __ldg(const T* source) {
-  emulator::require_aligned(source, sizeof(T));
+  emulator::require_readable(source, sizeof(T), emulator::kAnyTime);
+  return *source;
+}
+
+template <class T>
+T __ldca(const T* source) {
+  emulator::require_readable(source, sizeof(T), emulator::kInOrder);
   return *source;
 }
 
@@ -76,13 +99,28 @@ cudaError_t cudaFuncSetAttribute(void (*kernel)(Arguments), cudaFuncAttribute, i
   return emulator::allow_shared(reinterpret_cast<void*>(kernel), bytes) ? cudaSuccess : cudaErrorInvalidValue;
 }
 
+enum cudaLaunchAttributeID { cudaLaunchAttributeProgrammaticStreamSerialization = 1 };
+
+struct cudaLaunchAttribute {
+  cudaLaunchAttributeID id;
+  struct { int programmaticStreamSerializationAllowed; } val;
+};
+
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  size_t dynamicSmemBytes;
+  cudaStream_t stream;
+  cudaLaunchAttribute* attrs;
+  unsigned numAttrs;
+};
+
 template <class Arguments>
-cudaError_t cudaLaunchKernel(void (*kernel)(Arguments), dim3 grid, dim3 block, void** arguments, size_t shared_bytes,
-                             cudaStream_t stream) {
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Arguments), Arguments& arguments) {
   const auto call = [](void* function, void* argument) {
     reinterpret_cast<void (*)(Arguments)>(function)(*static_cast<Arguments*>(argument));
   };
-  void* function = reinterpret_cast<void*>(kernel);
-  const emulator::Launch launch = {function, arguments[0], call, grid, block, shared_bytes, stream};
+  const bool is_early = config->numAttrs && config->attrs->val.programmaticStreamSerializationAllowed;
+  const emulator::Launch launch = {reinterpret_cast<void*>(kernel), &arguments, call, config->gridDim,
+                                   config->blockDim, config->dynamicSmemBytes, config->stream, is_early};
   return emulator::run(launch) ? cudaSuccess : cudaErrorLaunchFailure;
 }

@@ -1,7 +1,8 @@
 // Of the schedules that CUDA allows, this picks ones that turn a race into a wrong answer:
 //  - a warp runs until it meets a barrier, before the next one starts; odd blocks start from their last warp;
 //  - an asynchronous copy spoils its target at once, and lands only when its own thread waits for it;
-//  - shared memory starts out spoiled, in a heap allocation of exactly the size asked for.
+//  - shared memory starts out spoiled, in a heap allocation of exactly the size asked for;
+//  - in an early launch, a thread fails if it reads the previous kernel's results before it has waited for them.
 #include "machine.h"
 
 #include <ucontext.h>
@@ -39,6 +40,7 @@ struct Fibre {
   void* stack = nullptr;
   State state;
   int committed_groups, exchanges;
+  bool has_waited;
   std::vector<Copy> copies;
 };
 
@@ -59,6 +61,8 @@ int device_shared_limit;
 int launch_count;
 // If not zero, only so many blocks at the end of a grid run. It puts very large problems within reach.
 uint32_t last_blocks_only;
+// The bytes that a test says the previous kernel writes.
+uintptr_t unfinished_start, unfinished_end;
 
 // swapcontext would make a system call on every switch.
 [[gnu::noinline, gnu::noipa]] void jump(Context to) { __builtin_longjmp(to, 1); }
@@ -113,6 +117,7 @@ void run_block() {
   for (int i = 0; i < threads; ++i) {
     fibres[i].state = kReady;
     fibres[i].committed_groups = fibres[i].exchanges = 0;
+    fibres[i].has_waited = false;
     fibres[i].copies.clear();
   }
   for (int done = 0; done < threads && !reason_of_failure;) {
@@ -176,6 +181,24 @@ uint32_t shuffle(uint32_t mask, uint32_t value, int lane) {
   return exchange.words[lane];
 }
 
+uint32_t ballot(uint32_t mask, bool vote) {
+  const Exchange& exchange = exchanges[self().exchanges % 2];
+  shuffle(mask, vote, 0);
+  uint32_t votes = 0;
+  for (int lane = 0; lane < kLanes; ++lane) votes |= exchange.words[lane] << lane;
+  return votes;
+}
+
+void wait_for_previous_kernel() { self().has_waited = true; }
+
+void require_readable(const void* address, size_t bytes, Order order) {
+  require_aligned(address, bytes);
+  const uintptr_t at = reinterpret_cast<uintptr_t>(address);
+  if (current.is_early && unfinished_start <= at && at < unfinished_end && (order == kAnyTime || !self().has_waited)) {
+    fail("a load may come before the previous kernel has ended");
+  }
+}
+
 void mma(float* sums, const float* a, const float* b, int depth, int per_register) {
   const int lane = threadIdx.x % kLanes;
   Exchange& exchange = exchanges[self().exchanges++ % 2];
@@ -224,9 +247,15 @@ extern "C" {
 void emulator_set_shared_limit(int bytes) { emulator::device_shared_limit = bytes; }
 void emulator_run_last_blocks_only(int count) { emulator::last_blocks_only = count; }
 int emulator_launch_count() { return emulator::launch_count; }
+int emulator_last_was_early() { return emulator::current.is_early; }
 int emulator_last_threads() { return emulator::current.block.x; }
 int emulator_last_shared_bytes() { return emulator::current.shared_bytes; }
 int emulator_last_stream() { return reinterpret_cast<uintptr_t>(emulator::current.stream); }
+
+void emulator_mark_unfinished(const void* start, size_t bytes) {
+  emulator::unfinished_start = reinterpret_cast<uintptr_t>(start);
+  emulator::unfinished_end = emulator::unfinished_start + bytes;
+}
 
 }
 #pragma GCC visibility pop

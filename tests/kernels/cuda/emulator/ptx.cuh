@@ -38,6 +38,15 @@ struct Format {
     const uint32_t steps = std::nearbyint(std::ldexp(std::fabs(value), kMantissaBits - exponent));
     return sign | min((exponent - kLowestExponent) * kOne + steps, kTop);
   }
+
+  // Multiplies or adds each half of two words.
+  [[gnu::noinline]] static uint32_t on_pairs(uint32_t left, uint32_t right, bool multiplies) {
+    const auto result = [&](int half) {
+      const float a = decode(left, half), b = decode(right, half);
+      return encode(multiplies ? a * b : a + b);
+    };
+    return result(0) | result(1) << 16;
+  }
 };
 
 using E4m3 = Format<4, 3, false>;
@@ -62,16 +71,37 @@ constexpr int kSm = EMULATED_SM;
 using emulator::commit_copies;
 using emulator::shared_memory;
 
+inline void wait_for_previous_kernel() {
+  if (kSm >= 90) emulator::wait_for_previous_kernel();
+}
+
+inline void let_next_kernel_start() {}
+
+template <bool kInverts = false>
+uint32_t and_or(uint32_t word, uint32_t mask, uint32_t other) {
+  return ((kInverts ? ~word : word) & mask) | other;
+}
+
 inline uint4 load_once(const uint8_t* source) { return __ldg(reinterpret_cast<const uint4*>(source)); }
 
 // The source is read here, where the sanitizer sees it.
 template <int kBytes>
 void copy_async(void* shared, const void* source, bool is_inside) {
   emulator::require_aligned(shared, kBytes);
-  emulator::require_aligned(source, kBytes);
+  emulator::require_readable(source, kBytes, emulator::kInOrder);
   uint32_t words[kBytes / 4] = {};
   for (int i = 0; is_inside && i < kBytes / 4; ++i) words[i] = static_cast<const uint32_t*>(source)[i];
   emulator::start_copy(shared, words, kBytes);
+}
+
+template <int kBytes>
+void copy_async_if(void* shared, const void* source, bool is_wanted) {
+  if (is_wanted) copy_async<kBytes>(shared, source, true);
+}
+
+template <class T>
+T kept(T value) {
+  return value;
 }
 
 template <int kPending>
@@ -102,11 +132,10 @@ uint32_t sign_extend_pair(uint32_t word) {
   return uint16_t(low) | uint32_t{uint16_t(high)} << 16;
 }
 
-inline uint32_t multiply_bf16_pairs(uint32_t left, uint32_t right) {
-  using emulator::Bf16;
-  const auto product = [&](int half) { return Bf16::encode(Bf16::decode(left, half) * Bf16::decode(right, half)); };
-  return product(0) | product(1) << 16;
-}
+inline uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) { return emulator::Bf16::on_pairs(a, b, true); }
+inline uint32_t multiply_fp16_pairs(uint32_t a, uint32_t b) { return emulator::Fp16::on_pairs(a, b, true); }
+inline uint32_t add_bf16_pairs(uint32_t a, uint32_t b) { return emulator::Bf16::on_pairs(a, b, false); }
+inline uint32_t add_fp16_pairs(uint32_t a, uint32_t b) { return emulator::Fp16::on_pairs(a, b, false); }
 
 inline float fp16_to_float(uint16_t bits) { return emulator::Fp16::decode(bits); }
 inline uint16_t float_to_fp16(float value) { return emulator::Fp16::encode(value); }

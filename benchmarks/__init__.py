@@ -1,0 +1,1 @@
+"""Benchmarks. Each script answers one question; see docs/benchmarks.md."""

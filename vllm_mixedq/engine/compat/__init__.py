@@ -1,0 +1,1 @@
+"""What the plugin needs of a vLLM release, and what happens when a release lacks it."""

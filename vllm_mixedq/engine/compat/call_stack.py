@@ -1,0 +1,21 @@
+"""Reads what vLLM holds further up the call stack, and does not pass to a quantization config."""
+
+import inspect
+from collections.abc import Collection, Iterator
+from types import FrameType
+from typing import Any
+
+
+def frames() -> Iterator[FrameType]:
+    """Yield the frames of the call stack, innermost first."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def locals_of_callers(*, functions: Collection[str], having: Collection[str]) -> Iterator[dict[str, Any]]:
+    """Yield the local variables of each running call of one of `functions` that has all the variables `having`."""
+    for frame in frames():
+        if frame.f_code.co_name in functions and all(name in frame.f_locals for name in having):
+            yield frame.f_locals

@@ -1,0 +1,1 @@
+"""Checks our use of vLLM against the source of any release."""

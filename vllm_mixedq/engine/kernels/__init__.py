@@ -1,0 +1,1 @@
+"""Picks each layer's kernel, from ours and vLLM's."""

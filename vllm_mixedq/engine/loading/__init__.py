@@ -1,0 +1,1 @@
+"""Turns a checkpoint's tensors into each rank's quantized weights."""

@@ -1,0 +1,87 @@
+"""Map the names that vLLM gives layers back to the checkpoint's names.
+
+Rules are never rewritten, since a regex cannot be: each layer is given all its names instead.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from vllm_mixedq.checkpoints.headers import TensorIndex
+from vllm_mixedq.checkpoints.layers import USUAL_FUSIONS, sibling
+
+if TYPE_CHECKING:
+    from vllm.model_executor.models.utils import WeightsMapper
+
+# A mapper's keys are parts of tensor names, and often end in a dot, which a module's name lacks.
+_TENSOR = ".weight"
+_DRAFT_ROOT = re.compile(r"\.(?=mtp)")
+
+
+class CheckpointNames:
+    """The names of one model's modules, from its `WeightsMapper`s and its checkpoint's tensors."""
+
+    def __init__(self, tensors: TensorIndex) -> None:
+        self._tensors = tensors
+        self._mappers: list[WeightsMapper] = []
+        self._on_disk: dict[str, str] = {}
+
+    def search_under_other_roots(self) -> None:
+        """Also find modules by their names from `mtp` on, since vLLM builds a draft model with no prefix."""
+        for module in self._tensors.modules:
+            for root in _DRAFT_ROOT.finditer(module):
+                self._on_disk.setdefault(module[root.end() :], module)
+
+    def add_mapper(self, mapper: WeightsMapper) -> None:
+        """Add a model's `WeightsMapper`. The outermost model's is added first, and takes precedence."""
+        if any(mapper == known for known in self._mappers):
+            return
+        self._mappers.append(mapper)
+        for module in self._tensors.modules:
+            self._on_disk.setdefault(_mapped(mapper, module), module)
+
+    def names_of(self, name: str) -> tuple[str, ...]:
+        """Return every name of one of vLLM's modules, the checkpoint's first."""
+        origins = [origin for mapper in self._mappers for origin in _origins(mapper, name)]
+        is_unmapped = not self._mappers or _mapped(self._mappers[0], name) == name
+        names = [name, *origins] if is_unmapped else [*origins, name]
+        # With no tensors to ask, Transformers' own root is the likeliest.
+        names.sort(key=lambda candidate: not candidate.startswith("model."))
+        # Some models add or drop their root, as GPT-2 does `transformer.`, in code and not in a mapper.
+        guesses = [self._on_disk.get(name, name), *names, name.partition(".")[2], f"model.{name}"]
+        confirmed = [guess for guess in guesses if guess and guess in self._tensors]
+        return tuple(dict.fromkeys([*confirmed[:1], *names]))
+
+    def shard_names(self, name: str, num_shards: int, fusions: Mapping[str, Sequence[str]]) -> tuple[list[str], bool]:
+        """Return vLLM's name for each shard of a layer, and whether the checkpoint stores the layer whole."""
+        leaf = name.rpartition(".")[2]
+        listed = list(fusions.get(leaf, ()))
+        leaves = listed if len(listed) > 1 else list(USUAL_FUSIONS.get(leaf, ()))
+        if num_shards == 1 or not 1 < len(leaves) <= num_shards:
+            return [name] * num_shards, False
+        # One tensor can fill several shards, as `in_proj_qkv` does.
+        wide = next((index for index, shard in enumerate(leaves) if "qkv" in shard), 0)
+        leaves[wide : wide + 1] = [leaves[wide]] * (num_shards - len(leaves) + 1)
+        is_fused_on_disk = self.names_of(name)[0] in self._tensors or listed == [leaf]
+        return [sibling(name, shard) for shard in leaves], is_fused_on_disk
+
+
+def _mapped(mapper: WeightsMapper, name: str) -> str:
+    return (mapper.map_name(name + _TENSOR) or name).removesuffix(_TENSOR)
+
+
+def _origins(mapper: WeightsMapper, name: str) -> list[str]:
+    """Return the checkpoint names that `mapper` maps to `name`, by undoing each renaming that could apply."""
+    keys = [name + _TENSOR]
+    keys += [
+        old + key[len(new) :]
+        for key in keys
+        for old, new in mapper.orig_to_new_prefix.items()
+        if new is not None and key.startswith(new)
+    ]
+    for old, new in reversed(list(mapper.orig_to_new_substr.items())):
+        keys += [key.replace(new, old, 1) for key in keys[:64] if new and new in key]
+    origins = (key.removesuffix(_TENSOR) for key in keys[1:])
+    return [origin for origin in origins if _mapped(mapper, origin) == name]

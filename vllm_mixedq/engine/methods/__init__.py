@@ -1,0 +1,1 @@
+"""The quantization methods that vLLM's layers are given."""

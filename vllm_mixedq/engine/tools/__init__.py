@@ -1,0 +1,1 @@
+"""`explain`, `tune` and `doctor`, which use the engine without serving."""

@@ -1,0 +1,1 @@
+"""Attention and the KV cache on the host platform."""

@@ -1,0 +1,1 @@
+"""The model runner's GPU ops, in plain PyTorch."""

@@ -1,0 +1,1 @@
+"""The native CPU kernel: its library, weight layout and quantizer."""

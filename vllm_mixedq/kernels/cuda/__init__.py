@@ -1,0 +1,1 @@
+"""The CUDA kernels in `csrc/cuda`, for FP8, integer and FP4 weights."""

@@ -1,1 +1,0 @@
-"""Check each kernel against the reference, time the ones that pass, remember the results, and choose."""

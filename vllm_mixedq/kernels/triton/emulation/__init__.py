@@ -1,0 +1,1 @@
+"""Runs the Triton kernels on a CPU, in Triton's interpreter."""

@@ -1,0 +1,1 @@
+"""Host code that picks tiles for the Triton kernels, and launches them."""

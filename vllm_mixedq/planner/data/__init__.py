@@ -1,0 +1,1 @@
+"""Calibration samples, from files or from the model itself."""

@@ -1,0 +1,1 @@
+"""`mixedq quantize`: rounds a model and writes it as compressed-tensors."""

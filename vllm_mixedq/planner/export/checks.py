@@ -1,0 +1,112 @@
+"""What cannot be exported, and which layers of an export stock vLLM and Transformers will refuse."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from vllm_mixedq.checkpoints.formats.compressed_tensors_writer import why_not_exportable
+from vllm_mixedq.checkpoints.storage import why_not_16_bit
+from vllm_mixedq.errors import RecipeError, UnsupportedError, quoted
+from vllm_mixedq.planner.export import portability
+from vllm_mixedq.planner.export.calibration import needs_input_scale
+from vllm_mixedq.planner.export.rounding import groups_of
+from vllm_mixedq.planner.model.layerwise import Model
+from vllm_mixedq.planner.model.modules import Matrix
+from vllm_mixedq.planner.model.units import MatrixPlans, Unit
+from vllm_mixedq.planner.model.weights import stored_module
+from vllm_mixedq.schemes.names import name_of
+
+
+def schemes_of(matrix: Matrix, plans: MatrixPlans) -> portability.Schemes:
+    return plans[matrix][0].weight, plans[matrix][0].input
+
+
+def shares_one_table(model: Model, plans: MatrixPlans) -> bool:
+    """Return whether a tied head is written as the embedding. One with a scheme of its own is written separately."""
+    return model.is_tied and plans[model.head][0].weight in (None, plans[model.embedding][0].weight)
+
+
+def require_exportable(model: Model, plans: MatrixPlans, recipe_name: str) -> None:
+    """Raise if compressed-tensors cannot hold the plans, or if they quantize nothing."""
+    for unit in model.units:
+        for matrix in unit.matrices:
+            if reason := _why_not(model, unit, matrix, plans):
+                plan = plans[matrix][0]
+                raise RecipeError(
+                    f"{plan.rule.where if plan.rule else recipe_name}: compressed-tensors cannot hold "
+                    f"{quoted(matrix.name)} as {name_of(plan.weight)} with input {name_of(plan.input)}: {reason}. "
+                    "Give it another scheme, or serve the recipe directly."
+                )
+    own = {matrix.source.module for matrix in plans}
+    for module, tensors in model.files.checkpoint.tensors.modules.items():
+        if module not in own and (reason := why_not_16_bit(module, tensors)):
+            raise UnsupportedError(f"{reason}, outside the language model's layers. Start from the 16-bit model.")
+    if not any(shards[0].weight for shards in plans.values()):
+        raise RecipeError(f"{recipe_name} quantizes no layer, so there is nothing to write. Give it a `weight`.")
+
+
+def _why_not(model: Model, unit: Unit, matrix: Matrix, plans: MatrixPlans) -> str | None:
+    plan = plans[matrix][0]
+    if len({(shard.weight, shard.input) for shard in plans[matrix]}) > 1:
+        return "it is one tensor on disk, and `fused: split` gives its shards different schemes"
+    if plan.weight is None:
+        return None
+    if matrix.source.is_transposed:
+        return "the model stores it transposed, and the format holds only linear layers"
+    if unit.layer_idx is None and needs_input_scale(plan):
+        return "input scales are calibrated only inside the decoder layers"
+    if plan.storage and plan.is_as_stored and any(slot.role == "column_groups" for slot in plan.storage.specs):
+        stored = stored_module(model.files, matrix, plan.storage, model.device).weight()
+        if stored.column_order is not None:
+            return "its groups are stored out of order (act-order)"
+    return why_not_exportable(plan.weight, plan.input)
+
+
+def _layers(model: Model) -> Iterator[tuple[str, list[Unit]]]:
+    """Yield each of vLLM's layers with its units. Both sides of an MoE layer are one layer to vLLM."""
+    layers: dict[str, list[Unit]] = defaultdict(list)
+    for unit in model.units:
+        layers[unit.name.rpartition(".")[0] if unit.num_experts else unit.name].append(unit)
+    yield from layers.items()
+
+
+def stock_refusals(model: Model, plans: MatrixPlans) -> dict[str, str]:
+    """Return the layers that stock vLLM refuses, each with the reason."""
+    found = {}
+    for name, units in _layers(model):
+        is_experts = bool(units[0].num_experts)
+        schemes = [schemes_of(matrix, plans) for unit in units for matrix in unit.matrices]
+        weight, input = schemes[0]
+        reasons = [portability.why_stock_refuses_mix(schemes, is_experts)]
+        if model.embedding in units[0].matrices and weight:
+            if shares_one_table(model, plans):
+                reasons.append("it ties only a 16-bit embedding to the output head")
+            if not weight.element.is_integer:
+                reasons.append("it takes only integer embeddings")
+        for unit in units:
+            group = next(groups_of(unit))
+            rows = [plan.shard.rows or matrix.rows for matrix in group for plan in plans[matrix]]
+            reasons.append(portability.why_stock_refuses(weight, input, rows, group[0].cols, is_experts))
+        if reason := next(filter(None, reasons), None):
+            found[name] = reason
+    return found
+
+
+def transformers_refusals(model: Model, plans: MatrixPlans) -> dict[str, str]:
+    """Return the layers that Transformers refuses, each with the reason."""
+    experts = [matrix for unit in model.units if unit.num_experts for matrix in unit.matrices]
+    schemes = [schemes_of(matrix, plans) for matrix in experts]
+    for_experts = None
+    if any(weight for weight, _ in schemes):
+        for_experts = portability.why_transformers_refuses_experts(schemes, experts[0].source.expert is not None)
+    found = {}
+    for name, units in _layers(model):
+        for unit in units:
+            for matrix in unit.matrices:
+                weight, input = schemes_of(matrix, plans)
+                # Experts are decoded to 16 bits as they load, and their inputs are not quantized.
+                reason = portability.why_transformers_refuses(weight, None if unit.num_experts else input, matrix.cols)
+                if matrix is model.embedding and weight:
+                    reason = "it takes no quantized embedding"
+                if reason := (for_experts if unit.num_experts and weight else None) or reason:
+                    found[name] = reason
+    return found

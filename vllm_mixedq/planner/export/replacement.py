@@ -1,0 +1,131 @@
+"""Replace the model in a folder that may also hold the user's own files."""
+
+import contextlib
+import filecmp
+import itertools
+import os
+import re
+import shutil
+import signal
+import threading
+import uuid
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from vllm_mixedq.checkpoints.model_files import read_json
+from vllm_mixedq.errors import CheckpointError, printable
+
+CONFIG = "config.json"
+RECIPE_FILE = "mixedq_recipe.yaml"
+
+# vLLM prefers any `consolidated*.safetensors` to every other file of weights.
+_WEIGHTS = re.compile(
+    r"model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin|consolidated.*\.safetensors"
+    r"|(model\.safetensors|pytorch_model\.bin|consolidated\.safetensors)\.index\.json"
+)
+# Loaders find these by name, so an old model's would be mixed with the new one's.
+_FOUND_BY_NAME = (
+    *(CONFIG, RECIPE_FILE, "generation_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tiktoken.model", "tekken.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "chat_template.json"),
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
+    *("quant_config.json", "quantize_config.json", "quantization_config.json", "hf_quant_config.json"),
+)
+_NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+
+
+def weight_files(folder: Path) -> set[Path]:
+    """Return the shards of the model in `folder`, and their index."""
+    entries = {path.name: path for path in folder.iterdir() if not path.is_dir()}
+    names = set(filter(_WEIGHTS.fullmatch, entries))
+    for index in [name for name in names if name.endswith(".index.json")]:
+        # A damaged model can be replaced too.
+        with contextlib.suppress(CheckpointError):
+            if isinstance(weight_map := read_json(folder / index).get("weight_map"), dict):
+                names |= {file for file in map(str, weight_map.values()) if file.endswith((".safetensors", ".bin"))}
+    return {entries[name] for name in names & entries.keys()}
+
+
+def loaded_files(folder: Path) -> set[Path]:
+    """Return the files in `folder` that a loader would take as part of a model."""
+    weights = weight_files(folder)
+    named = [*(folder / name for name in _FOUND_BY_NAME), *folder.glob(_NAMED_TEMPLATES)]
+    if any(path.name.startswith("consolidated") for path in weights):
+        named.append(folder / "params.json")
+    return weights | {path for path in named if os.path.lexists(path) and not path.is_dir()}
+
+
+def in_the_way(folder: Path, names: Iterable[str]) -> set[Path]:
+    """Return what must leave `folder` before a model whose files have these names goes in."""
+    return loaded_files(folder) | {folder / name for name in names if os.path.lexists(folder / name)}
+
+
+def replace_model(folder: Path, new_model: Path) -> list[str]:
+    """Move the files of `new_model` into `folder`, delete the model that was there, and return any warnings.
+
+    A file that is in the way and is not plainly the old model's is renamed. After an OSError, both folders are as they
+    were.
+    """
+    new_files = sorted(new_model.iterdir(), key=lambda path: path.name == CONFIG)
+    old_model = loaded_files(folder) if weight_files(folder) else set()
+    replaced = folder / f"mixedq-replaced-{uuid.uuid4().hex[:8]}"
+    moves, warnings = [], []
+    # The config leaves first and arrives last, so a mix of the two models never loads.
+    leaving = sorted(in_the_way(folder, (path.name for path in new_files)), key=lambda path: path.name != CONFIG)
+    for old in leaving:
+        if old in old_model or _is_copy(old, new_model / old.name):
+            moves.append((old, replaced / old.relative_to(folder)))
+        else:
+            kept = _unused_name(old)
+            moves.append((old, kept))
+            warnings.append(f"{printable(str(old))} was in the way, and is kept as {printable(kept.name)}.")
+    moves += [(new, folder / new.name) for new in new_files]
+    with _signals_deferred():
+        _move_all_or_none(moves)
+        shutil.rmtree(replaced, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            new_model.rmdir()
+    if replaced.exists():
+        warnings.append(f"the old model could not be deleted. It is in {printable(str(replaced))}.")
+    return warnings
+
+
+def _is_copy(old: Path, new: Path) -> bool:
+    return old.is_file() and new.is_file() and filecmp.cmp(old, new, shallow=False)
+
+
+def _unused_name(path: Path) -> Path:
+    candidates = (path.with_name(f"{path.name}.~{number}~") for number in itertools.count(1))
+    return next(candidate for candidate in candidates if not os.path.lexists(candidate))
+
+
+def _move_all_or_none(moves: Iterable[tuple[Path, Path]]) -> None:
+    with contextlib.ExitStack() as undo:
+        for source, destination in moves:
+            for parent in reversed(destination.parents):
+                if not parent.exists():
+                    parent.mkdir()
+                    undo.callback(parent.rmdir)
+            source.rename(destination)
+            undo.callback(destination.rename, source)
+        undo.pop_all()
+
+
+@contextlib.contextmanager
+def _signals_deferred() -> Iterator[None]:
+    """Deliver Ctrl-C, a hang-up or SIGTERM only once the block has ended."""
+    # A signal mask would cover this thread alone, and torch has others. Only the main thread may set handlers.
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    received: list[int] = []
+    try:
+        with contextlib.ExitStack() as restore:
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                previous = signal.signal(number, lambda caught, _: received.append(caught))
+                restore.callback(signal.signal, number, previous)
+            yield
+    finally:
+        for caught in received:
+            signal.raise_signal(caught)

@@ -1,0 +1,88 @@
+"""Round a layer's matrices for export, where that needs no calibration."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from vllm_mixedq.errors import quoted
+from vllm_mixedq.kernels.quantize import quantize
+from vllm_mixedq.numerics import sharding
+from vllm_mixedq.numerics.weights import QuantizedWeight
+from vllm_mixedq.planner.model import weights
+from vllm_mixedq.planner.model.layerwise import Model
+from vllm_mixedq.planner.model.modules import Matrix
+from vllm_mixedq.planner.model.units import MatrixPlans, Unit
+from vllm_mixedq.schemes.schema import Rounding, WeightScheme
+
+InputGroup = tuple[Matrix, ...]
+"""Matrices that read the same input."""
+
+
+@dataclass
+class RoundedLayer:
+    """What one decoder layer adds to the checkpoint, or changes in it."""
+
+    weights: dict[Matrix, QuantizedWeight] = field(default_factory=dict)
+    input_scales: dict[Matrix, Tensor] = field(default_factory=dict)
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    """Norms with scales folded in, and KV scales."""
+
+
+def groups_of(unit: Unit) -> Iterator[InputGroup]:
+    """Yield a unit's matrices by the input that they read: all together, or one expert's at a time."""
+    size = len(unit.matrices) // (unit.num_experts or 1)
+    return (unit.matrices[first : first + size] for first in range(0, len(unit.matrices), size))
+
+
+def to_round(group: InputGroup, plans: MatrixPlans) -> InputGroup:
+    """Return the matrices that are to be quantized, and are not kept as stored."""
+    return tuple(matrix for matrix in group if plans[matrix][0].weight and not plans[matrix][0].is_as_stored)
+
+
+def round_group(
+    group: InputGroup,
+    values: Sequence[Tensor],
+    plans: MatrixPlans,
+    method: Callable[[Tensor, WeightScheme], QuantizedWeight],
+) -> dict[Matrix, QuantizedWeight]:
+    """Quantize a group's `values` with `method`. Matrices of one scheme go together where blocks lie within rows.
+
+    That is faster, and gives them the one global scale that stock vLLM needs in a fused layer.
+    """
+    schemes = [scheme for matrix in group if (scheme := plans[matrix][0].weight)]
+    if len(set(schemes)) > 1 or schemes[0].block[0] != 1:
+        return {matrix: method(value, scheme) for matrix, value, scheme in zip(group, values, schemes, strict=True)}
+    whole, first, parts = method(torch.cat(list(values)), schemes[0]), 0, {}
+    for matrix in group:
+        parts[matrix] = sharding.take_rows(whole, first, first + matrix.rows)
+        first += matrix.rows
+    return parts
+
+
+def round_the_rest(
+    model: Model, layer_idx: int | None, plans: MatrixPlans, rounding: Rounding | None, done: RoundedLayer
+) -> None:
+    """Add to `done` the weights that stay as stored, and round any that it lacks: by default as the recipe says."""
+    for unit in model.units_in(layer_idx):
+        for matrix in unit.matrices:
+            plan = plans[matrix][0]
+            if plan.storage and (plan.is_as_stored or plan.uses_stored_input_scale):
+                stored = weights.stored_module(model.files, matrix, plan.storage, model.device)
+                if plan.is_as_stored:
+                    done.weights[matrix] = stored.weight()
+                if plan.uses_stored_input_scale:
+                    done.input_scales[matrix] = stored.input_scale()
+        for group in groups_of(unit):
+            left = [matrix for matrix in to_round(group, plans) if matrix not in done.weights]
+            for how in dict.fromkeys(rounding or plans[matrix][0].rounding for matrix in left):
+                alike = tuple(matrix for matrix in left if (rounding or plans[matrix][0].rounding) == how)
+                done.weights |= _round_plainly(model, alike, plans, how)
+
+
+def _round_plainly(
+    model: Model, group: InputGroup, plans: MatrixPlans, rounding: Rounding
+) -> dict[Matrix, QuantizedWeight]:
+    values, name = [model.read(matrix) for matrix in group], quoted(group[0].name)
+    return round_group(group, values, plans, lambda value, scheme: quantize(value, scheme, rounding, name=name))

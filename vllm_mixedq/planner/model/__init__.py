@@ -1,0 +1,1 @@
+"""A Transformers model that runs one decoder layer at a time."""

@@ -1,0 +1,113 @@
+"""A checkpoint's folder, and its tensors one at a time. Only reading one imports torch."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetensors import safe_open
+
+from vllm_mixedq.checkpoints.checkpoint import Checkpoint
+from vllm_mixedq.checkpoints.headers import TensorInfo
+from vllm_mixedq.checkpoints.model_files import open_checkpoint
+from vllm_mixedq.errors import CheckpointError, quoted
+from vllm_mixedq.utils.formatting import cause_of
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# Opening a file parses its whole header, and an open one keeps the pages that were read.
+_MAX_MAPPED_BYTES = 16 << 20
+_DOWNLOADED = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+_NOT_DOWNLOADED = ["*/*", "consolidated*"]
+
+
+class ModelFiles:
+    """A model's files, with the settings that every reader of them needs.
+
+    `source` is a folder, or a hub id whose `revision` is downloaded if it is not cached.
+    """
+
+    def __init__(
+        self, source: str | os.PathLike[str], *, revision: str | None = None, trust_remote_code: bool = False
+    ) -> None:
+        self.source = os.path.expanduser(source)
+        self.trust_remote_code = trust_remote_code
+        self.checkpoint: Checkpoint = open_checkpoint(self.source, fetch_headers=False, revision=revision)
+        self.folder = Path(self.source)
+        self.commit: str | None = None
+        """The commit that a hub model's revision resolved to. A folder has none."""
+        if not self.folder.is_dir():
+            self.folder = _hub_folder(self.source, revision, is_cached=bool(self.checkpoint.tensors))
+            self.commit = self.folder.name
+            self.checkpoint = open_checkpoint(str(self.folder), fetch_headers=False)
+        self.tensors: dict[str, TensorInfo] = {
+            f"{module}.{leaf}" if module else leaf: info
+            for module, leaves in self.checkpoint.tensors.modules.items()
+            for leaf, info in leaves.items()
+        }
+        self._kept: dict[str, Tensor] | None = None
+        self._open: dict[str, Any] = {}
+        self._mapped_bytes = 0
+        if not self.tensors:
+            raise CheckpointError(
+                f"{quoted(self.source)} has no safetensors files. Download its weights, or save them in that format."
+            )
+
+    def read(self, name: str, index: Any = None) -> Tensor:
+        """Return a copy of a tensor or of `tensor[index]`. Little stays mapped, so dropping it frees its memory."""
+        if self._kept is None:
+            return self._from_disk(name, index)
+        if name not in self._kept:
+            self._kept[name] = self._from_disk(name, None)
+        return (self._kept[name] if index is None else self._kept[name][index]).clone()
+
+    def _from_disk(self, name: str, index: Any) -> Tensor:
+        file_name = self.tensors[name].file
+        if file_name not in self._open:
+            self._open[file_name] = safe_open(self.folder / file_name, "pt")
+        file = self._open[file_name]
+        tensor = (file.get_tensor(name) if index is None else file.get_slice(name)[index]).clone()
+        self._mapped_bytes += tensor.nbytes
+        if self._mapped_bytes > _MAX_MAPPED_BYTES:
+            self._open, self._mapped_bytes = {}, 0
+        return tensor
+
+    @contextlib.contextmanager
+    def kept_in_memory(self) -> Iterator[None]:
+        """Cache the tensors that are read, until the block ends."""
+        self._kept = {}
+        try:
+            yield
+        finally:
+            self._kept = None
+
+    def read_module(self, module: str) -> dict[str, Tensor]:
+        """Return a module's tensors by their names within it."""
+        return {leaf: self.read(f"{module}.{leaf}") for leaf in self.checkpoint.tensors.modules[module]}
+
+    @property
+    def weight_files(self) -> list[Path]:
+        return sorted({self.folder / info.file for info in self.tensors.values()})
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.weight_files)
+
+
+def _hub_folder(model: str, revision: str | None, *, is_cached: bool) -> Path:
+    """Return a hub model's snapshot folder, downloading it unless its weights are cached."""
+    from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
+
+    if is_cached:
+        return Path(str(try_to_load_from_cache(model, "config.json", revision=revision))).parent
+    try:
+        return Path(
+            snapshot_download(model, revision=revision, allow_patterns=_DOWNLOADED, ignore_patterns=_NOT_DOWNLOADED)
+        )
+    except (errors.HfHubHTTPError, OSError) as failure:
+        cause = cause_of(failure)
+        raise CheckpointError(f"the weights of {quoted(model)} could not be downloaded ({cause}). Try again.") from None

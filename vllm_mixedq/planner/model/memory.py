@@ -1,0 +1,201 @@
+"""Where a model's layers are kept while it is scored. The arithmetic is the same wherever that is."""
+
+import contextlib
+import ctypes
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from vllm_mixedq.errors import MixedqError, printable
+from vllm_mixedq.planner.model.layerwise import Model
+from vllm_mixedq.utils.formatting import cause_of, format_bytes
+
+_USABLE_SHARE = 0.85
+# Float32 copies of a layer's inputs and output gradients: those kept, those joined, and autograd's own.
+_ACTIVATION_COPIES = 3
+
+
+class MemoryNeeds(NamedTuple):
+    """The bytes that scoring a model takes."""
+
+    outside: int
+    """The embedding and the head."""
+    layers: Sequence[int]
+    """Each decoder layer's weights, and its saved input."""
+    working: int
+    """What scoring one layer takes beside its weights."""
+    as_stored: int
+    """The checkpoint's tensors, and every saved input."""
+
+    @property
+    def full(self) -> int:
+        return self.outside + sum(self.layers) + self.working
+
+
+class FreeMemory(NamedTuple):
+    """The bytes that may be used on the host, and on each accelerator."""
+
+    host: int
+    accelerators: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A `--memory` mode, with the reason for which it was chosen."""
+
+    mode: str
+    why: str
+    devices: Sequence[torch.device] = ()
+    """For `multi_gpu`: that of each decoder layer. The rest is on the model's own."""
+
+
+def memory_needs(model: Model, num_tokens: int) -> MemoryNeeds:
+    size = model.dtype.itemsize
+    saved_input = num_tokens * model.head.cols * size
+    layers, widths = [], []
+    active = getattr(model.config, "num_experts_per_tok", None)
+    for layer_idx in range(len(model.layers)):
+        units = model.units_in(layer_idx)
+        layers.append(sum(unit.num_weights for unit in units) * size + saved_input)
+        shares = [active / unit.num_experts if active and unit.num_experts else 1 for unit in units]
+        widths.append(sum(s * (m.rows + m.cols) for s, unit in zip(shares, units, strict=True) for m in unit.matrices))
+    outside = model.head.rows * model.head.cols * size * (1 if model.is_tied else 2)
+    working = int(_ACTIVATION_COPIES * 4 * num_tokens * max(widths))
+    as_stored = model.files.total_bytes + len(layers) * saved_input
+    return MemoryNeeds(outside=outside, layers=layers, working=working, as_stored=as_stored)
+
+
+def free_memory(device: torch.device) -> FreeMemory:
+    import psutil
+
+    host = psutil.virtual_memory().available
+    # A container's limit is not the machine's.
+    with contextlib.suppress(OSError, ValueError):
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        host = min(host, limit - psutil.Process().memory_info().rss)
+    count = 0 if device.type == "cpu" else torch.accelerator.device_count()
+    cards = [torch.get_device_module(device).mem_get_info(number)[0] for number in range(count)]
+    return FreeMemory(int(_USABLE_SHARE * host), [int(_USABLE_SHARE * card) for card in cards])
+
+
+def choose_placement(asked: str, needs: MemoryNeeds, free: FreeMemory, device_type: str) -> Placement:
+    """Return the mode that was asked for, or for `auto` the fastest one that fits."""
+    if asked in ("full", "low_memory", "offload"):
+        return Placement(asked, "as asked")
+    room = free.accelerators[0] if free.accelerators else free.host
+    sizes = f"the whole model needs {_gib(needs.full)}, and {_gib(room)} can be used"
+    sizes += " on the first GPU" if free.accelerators else ""
+    numbers = spread(needs, free.accelerators) if asked == "multi_gpu" or needs.full > room else None
+    if numbers is not None:
+        why = "as asked" if asked == "multi_gpu" else sizes
+        return Placement("multi_gpu", why, [torch.device(device_type, number) for number in numbers])
+    if asked == "multi_gpu":
+        lack = "there are fewer than two GPUs" if len(free.accelerators) < 2 else "the GPUs together are too small"
+        sizes = f"multi_gpu was asked for, but {lack}; {sizes}"
+    if needs.full <= room:
+        return Placement("full", sizes)
+    on_host = needs.as_stored + (0 if free.accelerators else max(needs.outside, *needs.layers) + needs.working)
+    why = f"{sizes}; as it is stored it needs {_gib(on_host)} of the host's {_gib(free.host)}"
+    return Placement("low_memory" if on_host <= free.host else "offload", why)
+
+
+def spread(needs: MemoryNeeds, cards: Sequence[int]) -> list[int] | None:
+    """Return each decoder layer's GPU, or None if they do not all fit."""
+    if len(cards) < 2:
+        return None
+    from accelerate import infer_auto_device_map
+
+    # Each layer is shown to accelerate as one tensor, which it cannot split.
+    stand_in = nn.ModuleList(
+        nn.Linear(size, 1, bias=False, device="meta", dtype=torch.float8_e4m3fn) for size in needs.layers
+    )
+    room = {
+        number: max(0, card - needs.working - (0 if number else needs.outside)) for number, card in enumerate(cards)
+    }
+    places = infer_auto_device_map(stand_in, room, ["Linear"], clean_result=False)
+    numbers = [places.get(str(layer_idx), places.get("")) for layer_idx in range(len(needs.layers))]
+    return numbers if all(isinstance(number, int) for number in numbers) else None
+
+
+def _gib(size: int) -> str:
+    return format_bytes(size, 2, unit="GiB")
+
+
+class Offloader:
+    """Loads and frees layers, and keeps their inputs from the forward pass to the backward, as a placement says."""
+
+    def __init__(self, model: Model, placement: Placement, scratch: Path | None = None) -> None:
+        """`scratch` is the folder in which `offload` saves the inputs, since /tmp can be memory."""
+        self._model = model
+        self._placement = placement
+        self._scratch = scratch
+        self._is_resident = placement.mode in ("full", "multi_gpu")
+        self._inputs: dict[int, list[Tensor]] = {}
+        self._offsets: dict[int, int] = {}
+        self._stack = contextlib.ExitStack()
+
+    def __enter__(self) -> "Offloader":
+        if self._placement.mode == "low_memory":
+            self._stack.enter_context(self._model.files.kept_in_memory())
+        if self._placement.mode == "offload":
+            with self._disk_errors():
+                self._file = self._stack.enter_context(tempfile.TemporaryFile(buffering=0, dir=self._scratch))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    @contextlib.contextmanager
+    def holding(self, layer_idx: int | None) -> Iterator[None]:
+        """Load a layer. It is freed when the block ends, unless the whole model stays resident."""
+        device = self._placement.devices[layer_idx] if self._placement.devices and layer_idx is not None else None
+        if self._is_resident:
+            self._stack.enter_context(self._model.loaded(layer_idx, device))
+            yield
+            return
+        with self._model.loaded(layer_idx):
+            yield
+        _return_freed_memory()
+
+    def save(self, layer_idx: int, inputs: list[Tensor]) -> None:
+        """Keep a layer's inputs for the backward pass."""
+        if self._placement.mode != "offload":
+            self._inputs[layer_idx] = inputs if self._is_resident else [hidden.cpu() for hidden in inputs]
+            return
+        self._inputs[layer_idx] = [hidden.to("meta") for hidden in inputs]
+        with self._disk_errors():
+            self._offsets[layer_idx] = self._file.seek(0, 2)
+            for hidden in inputs:
+                hidden.cpu().contiguous().view(torch.uint8).numpy().tofile(self._file)
+
+    def take(self, layer_idx: int) -> list[Tensor]:
+        """Return a layer's saved inputs, and forget them."""
+        inputs = self._inputs.pop(layer_idx)
+        if self._placement.mode == "offload":
+            self._file.seek(self._offsets[layer_idx])
+            inputs = [torch.empty(like.shape, dtype=like.dtype) for like in inputs]
+            for hidden in inputs:
+                self._file.readinto(hidden.view(torch.uint8).numpy().data)
+        return inputs
+
+    @contextlib.contextmanager
+    def _disk_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as failure:
+            folder = printable(str(self._scratch or tempfile.gettempdir()))
+            raise MixedqError(
+                f"offload cannot save the layers' inputs in {folder} ({cause_of(failure)}). "
+                "Free some space there, or put --scores on another disk."
+            ) from None
+
+
+def _return_freed_memory() -> None:
+    """Return freed heap to the system. glibc keeps it in fragments that the next layer cannot all use."""
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)

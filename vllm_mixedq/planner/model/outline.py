@@ -1,0 +1,101 @@
+"""A model's units by their names and shapes. That is all that solving needs, so it needs no torch."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from vllm_mixedq.checkpoints import roles
+from vllm_mixedq.checkpoints.layers import Layer, Shard
+from vllm_mixedq.recipes.plans import ShardPlan
+from vllm_mixedq.recipes.resolver import Resolver
+from vllm_mixedq.schemes.schema import size_in_bytes
+
+UnitPlans = Mapping[str, Sequence[ShardPlan]]
+"""The plans of each unit's shards, by the unit's name."""
+
+
+@dataclass(frozen=True, eq=False)
+class UnitOutline:
+    """The matrices that share one scheme: QKV, gate and up, a lone matrix, or one side of an MoE layer."""
+
+    name: str
+    layer_idx: int | None
+    """The decoder layer that holds it. The embedding and the head are in none."""
+    layer: Layer
+
+    @property
+    def cols(self) -> int:
+        return self.layer.cols or 0
+
+    @property
+    def rows(self) -> int:
+        return sum(shard.rows or 0 for shard in self.layer.shards)
+
+    @property
+    def num_weights(self) -> int:
+        return self.rows * self.cols
+
+    @property
+    def num_experts(self) -> int:
+        return len({shard.expert for shard in self.layer.shards} - {None})
+
+    @property
+    def is_protected(self) -> bool:
+        """Whether a catch-all rule leaves it as stored."""
+        return roles.protection_of(*self.layer.shards[0].names, kind=self.layer.kind) is not None
+
+    def split(self, name: str | None = None) -> tuple[str, str]:
+        """Return what comes before and after the decoder layer's number in its name, or in one of its shards'."""
+        before, _, after = f".{name or self.name}".partition(f".{self.layer_idx}.")
+        return before.removeprefix("."), after
+
+    def bytes_of(self, plans: Iterable[ShardPlan]) -> int:
+        return sum(size_in_bytes(plan.weight, plan.shard.rows or 0, self.cols) for plan in plans)
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A model's units, embedding first and head last, and the sizes of the rest."""
+
+    units: Sequence[UnitOutline]
+    other_bytes: int
+    """Norms, biases, towers and the like."""
+    is_tied: bool
+    dtype: str
+    """The 16-bit type that the model is served in."""
+    experts_per_token: int = 0
+
+    def resolve(self, resolver: Resolver) -> UnitPlans:
+        return {unit.name: resolver.resolve(unit.layer).shards for unit in self.units}
+
+    @property
+    def counted(self) -> list[UnitOutline]:
+        """The units that bits per weight are averaged over: those that a catch-all rule would take."""
+        return [unit for unit in self.units if not unit.is_protected]
+
+    def bits(self, resolved: UnitPlans) -> float:
+        """Return the bits per weight of the counted units, scales and zero points included."""
+        units = self.counted
+        return 8 * sum(unit.bytes_of(resolved[unit.name]) for unit in units) / sum(unit.num_weights for unit in units)
+
+    def total_bytes(self, resolved: UnitPlans) -> int:
+        """Return the size of all the weights. A tied head counts only if its scheme is not the embedding's."""
+        total = self.other_bytes + sum(unit.bytes_of(resolved[unit.name]) for unit in self.units)
+        embedding, head = (resolved[unit.name] for unit in (self.units[0], self.units[-1]))
+        is_shared = self.is_tied and head[0].weight == embedding[0].weight
+        return total - self.units[-1].bytes_of(head) if is_shared else total
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the outline as a file of scores holds it, where "block" is the key for `layer_idx`."""
+        units = [{"name": u.name, "block": u.layer_idx, "layer": asdict(u.layer)} for u in self.units]
+        return vars(self) | {"units": units}
+
+    @staticmethod
+    def from_json(saved: dict[str, Any]) -> "Outline":
+        def layer(fields: dict[str, Any]) -> Layer:
+            shards = tuple(replace(Shard(**shard), names=tuple(shard["names"])) for shard in fields["shards"])
+            kind = roles.LayerKind(fields["kind"]) if fields["kind"] else None
+            return replace(Layer(**fields), shards=shards, kind=kind, fused_names=tuple(fields["fused_names"]))
+
+        units = [UnitOutline(unit["name"], unit["block"], layer(unit["layer"])) for unit in saved["units"]]
+        return replace(Outline(**saved), units=units)

@@ -1,0 +1,1 @@
+"""Estimates each layer's sensitivity to each scheme."""

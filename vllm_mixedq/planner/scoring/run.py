@@ -1,0 +1,143 @@
+"""Score a model's units a decoder layer at a time. A run that is stopped resumes at the layer that it was on."""
+
+import contextlib
+import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from vllm_mixedq.errors import MixedqError
+from vllm_mixedq.planner.data.sample_size import SampleSize
+from vllm_mixedq.planner.data.samples import load_samples
+from vllm_mixedq.planner.model import memory
+from vllm_mixedq.planner.model.files import ModelFiles
+from vllm_mixedq.planner.model.layerwise import Model, default_device
+from vllm_mixedq.planner.scoring import data_free, sensitivity
+from vllm_mixedq.planner.scoring.gradients import GradientSweep
+from vllm_mixedq.planner.scoring.scores import FORMAT_VERSION, KL, InputChange, ScoreRequests, Scores, Sensitivities
+from vllm_mixedq.utils import output
+from vllm_mixedq.utils.cache import json_digest
+from vllm_mixedq.utils.progress import with_progress
+
+SECONDS_BETWEEN_SAVES = 15.0
+
+
+def open_model(files: ModelFiles) -> Model:
+    """Open a model for scoring: in bfloat16 where the GPU is fast at it, and otherwise in float32."""
+    device = default_device()
+    is_quick = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return Model(files, torch.bfloat16 if is_quick else torch.float32, device)
+
+
+def score(
+    model: Model,
+    scores: Scores,
+    requests: ScoreRequests,
+    *,
+    data: Path | None,
+    mode: str,
+    path: Path | None,
+    say: Callable[[str], None],
+) -> None:
+    """Compute the scores in `requests`, add them to `scores`, and save that in `path`."""
+    resume = _ResumeFile(path, scores, requests, say)
+    if scores.settings.strategy == KL:
+        tokens = load_samples(model, data, SampleSize(scores.settings.num_samples, scores.settings.seq_length))
+        needs, free = memory.memory_needs(model, tokens.numel()), memory.free_memory(model.device)
+        placement = memory.choose_placement(mode, needs, free, model.device.type)
+        say(f"memory: {placement.mode} ({placement.why})")
+        try:
+            with memory.Offloader(model, placement, path.parent if path else None) as offloader:
+                found = _by_gradients(model, offloader, tokens, requests, resume)
+        except torch.OutOfMemoryError:
+            fix = "Use a smaller --num-calibration-samples"
+            if placement.mode != "offload":
+                fix += " or --memory offload"
+            raise MixedqError(f"the device ran out of memory in the mode {placement.mode}. {fix}.") from None
+    else:
+        found = _by_weights(model, requests, scores.settings.strategy)
+    for unit, values in found.items():
+        scores.sensitivity.setdefault(unit, {}).update(values)
+    resume.finish(scores)
+
+
+def _by_weights(model: Model, requests: ScoreRequests, strategy: str) -> Sensitivities:
+    found: Sensitivities = {}
+    for layer_idx in with_progress(range(len(model.layers)), "Scoring"):
+        if units := [unit for unit in model.units_in(layer_idx) if unit.name in requests]:
+            with model.loaded(layer_idx):
+                found |= {u.name: data_free.rank(u, requests[u.name], strategy, len(model.layers)) for u in units}
+    return found
+
+
+def _by_gradients(
+    model: Model, offloader: memory.Offloader, tokens: Tensor, requests: ScoreRequests, resume: "_ResumeFile"
+) -> Sensitivities:
+    has_inputs = any(isinstance(change, InputChange) for changes in requests.values() for change in changes)
+    size = SampleSize(num_samples=tokens.shape[0], seq_length=tokens.shape[1])
+    sweep = GradientSweep(model, offloader, tokens, with_input_gradients=has_inputs)
+    layers_left, sweep.gradient, found = resume.load() or (len(model.layers), None, {})
+    sweep.forward(layers_left)
+    lowest = min(unit.layer_idx or 0 for unit in model.units if unit.name in requests)
+    for layer_idx in with_progress(range(layers_left - 1, lowest - 1, -1), "Scoring"):
+        with offloader.holding(layer_idx):
+            traces = sweep.backward(layer_idx)
+            for unit in model.units_in(layer_idx):
+                if unit.name in requests:
+                    found[unit.name] = sensitivity.predict(unit, traces, requests[unit.name], size)
+            del traces
+        assert sweep.gradient is not None
+        resume.save(layer_idx, sweep.gradient, found)
+    return found
+
+
+class _ResumeFile:
+    """The state of an unfinished run, beside where its scores will be. Failing to save it loses no plan."""
+
+    def __init__(self, path: Path | None, scores: Scores, requests: ScoreRequests, say: Callable[[str], None]) -> None:
+        self._scores_path = path
+        self._path = path.with_name(f"{path.name}.resume") if path else None
+        asked = {unit: sorted(map(str, changes)) for unit, changes in requests.items()}
+        self._run = json_digest([FORMAT_VERSION, scores.fingerprint, scores.settings, asked])
+        self._say = say
+        self._saved_at = time.monotonic()
+
+    def load(self) -> tuple[int, Tensor, Sensitivities] | None:
+        """Return the layers left, the gradient and the scores so far, or None if this run has no sound file."""
+        with contextlib.suppress(OSError, SafetensorError, ValueError, KeyError, TypeError):
+            with safe_open(str(self._path), "pt") as file:
+                state = json.loads(file.metadata()["state"])
+                gradient = file.get_tensor("gradient").clone()
+            if state["run"] == self._run:
+                self._say(f"resuming, with {state['blocks_left']} decoder layers left")
+                return state["blocks_left"], gradient, state["damage"]
+        return None
+
+    def save(self, layers_left: int, gradient: Tensor, found: Sensitivities) -> None:
+        """Save the state, unless that was done in the last few seconds."""
+        if self._path is None or time.monotonic() - self._saved_at < SECONDS_BETWEEN_SAVES:
+            return
+        state = json.dumps({"run": self._run, "blocks_left": layers_left, "damage": found})
+        try:
+            with output.replacing(self._path) as partial:
+                partial.write_bytes(save({"gradient": gradient.cpu().contiguous()}, {"state": state}))
+        except MixedqError as failure:
+            self._say(f"warning: this run cannot be resumed: {failure}")
+            self._path = None
+        self._saved_at = time.monotonic()
+
+    def finish(self, scores: Scores) -> None:
+        """Save the finished scores, and remove this file."""
+        try:
+            if self._scores_path is not None:
+                scores.save(self._scores_path)
+        except MixedqError as failure:
+            self._say(f"warning: the scores are not saved: {failure}")
+        else:
+            if self._path is not None:
+                self._path.unlink(missing_ok=True)

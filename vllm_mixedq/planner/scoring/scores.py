@@ -1,0 +1,187 @@
+"""Each unit's sensitivity to each scheme, and the file that keeps it for the next budget. It needs no torch."""
+
+import hashlib
+import json
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from vllm_mixedq.documents.files import read_text
+from vllm_mixedq.errors import MixedqError, printable, quoted
+from vllm_mixedq.planner.data.texts import DataError
+from vllm_mixedq.planner.model.outline import Outline
+from vllm_mixedq.recipes.plans import ShardPlan
+from vllm_mixedq.schemes.names import name_of
+from vllm_mixedq.schemes.schema import ActivationScheme, WeightScheme
+from vllm_mixedq.utils import output
+from vllm_mixedq.utils.cache import cache_folder, json_digest
+from vllm_mixedq.utils.formatting import cause_of
+
+FORMAT_VERSION = 1
+"""Raise it when the layout or the estimators change."""
+
+KL = "kl"
+STRATEGIES = (KL, "snr", "snr_relative", "iqe", "iqe_relative", "k_quant_down", "k_quant_mixed")
+
+_MAX_FILE_BYTES = 512 << 20
+# The file's names for the fields of `ScoringSettings`.
+_SETTINGS_KEYS = ("strategy", "data", "windows", "length")
+
+
+class WeightChange(NamedTuple):
+    """Quantizing a unit's weights. Its text is its key in a file of scores."""
+
+    scheme: WeightScheme
+    rounding: str
+
+    def __str__(self) -> str:
+        return f"{name_of(self.scheme)} {self.rounding}"
+
+
+class InputChange(NamedTuple):
+    """Quantizing a unit's activations. Its text is its key in a file of scores."""
+
+    scheme: ActivationScheme
+    hadamard_block: int
+
+    def __str__(self) -> str:
+        rotation = f" hadamard {self.hadamard_block}" if self.hadamard_block > 1 else ""
+        return f"input {name_of(self.scheme)}{rotation}"
+
+
+Change = WeightChange | InputChange
+ScoreRequests = Mapping[str, Sequence[Change]]
+"""The changes that are to be scored, by unit."""
+Sensitivities = dict[str, dict[str, float]]
+"""The score of each change, by unit and then by the change's name."""
+
+
+def changes_of(plans: Sequence[ShardPlan], is_gptq: bool) -> dict[Change, float]:
+    """Return how these plans differ from the checkpoint, and the share of the unit that each change touches."""
+    rows: Counter[Change] = Counter()
+    for plan in plans:
+        if plan.weight is not None and not plan.is_as_stored:
+            rows[WeightChange(plan.weight, "gptq" if is_gptq else plan.rounding)] += plan.shard.rows or 0
+        if plan.input is not None:
+            rows[InputChange(plan.input, plan.hadamard_block)] += plan.shard.rows or 0
+    total = sum(plan.shard.rows or 0 for plan in plans)
+    return {change: count / total for change, count in rows.items()}
+
+
+class ScoringSettings(NamedTuple):
+    """All that scores depend on, beside the model. `data` is a digest of the text's file."""
+
+    strategy: str
+    data: str | None = None
+    num_samples: int = 0
+    seq_length: int = 0
+
+    def to_json(self) -> dict[str, Any]:
+        return dict(zip(_SETTINGS_KEYS, self, strict=True))
+
+    @staticmethod
+    def from_json(saved: dict[str, Any]) -> "ScoringSettings":
+        return ScoringSettings._make(saved[key] for key in _SETTINGS_KEYS)
+
+
+@dataclass(kw_only=True)
+class Scores:
+    """A model's sensitivities, with what they were computed from."""
+
+    model: str
+    fingerprint: str
+    settings: ScoringSettings
+    text: str
+    """The calibration text, in words."""
+    outline: Outline
+    sensitivity: Sensitivities = field(default_factory=dict)
+    """Under the `kl` strategy each is a predicted KL in nats a token, and those of different units add up."""
+
+    def __str__(self) -> str:
+        if self.settings.strategy != KL:
+            return f"{self.settings.strategy}, with no data"
+        return f"gradients on {self.settings.num_samples} x {self.settings.seq_length} tokens of {self.text}"
+
+    def missing(self, requests: ScoreRequests) -> ScoreRequests:
+        """Return the requests that have not been scored."""
+        absent = {
+            unit: [c for c in asked if str(c) not in self.sensitivity.get(unit, ())] for unit, asked in requests.items()
+        }
+        return {unit: changes for unit, changes in absent.items() if changes}
+
+    def of(self, unit: str, changes: Mapping[Change, float]) -> float:
+        """Return a unit's sensitivity to several changes, each weighted by the share of the unit that it touches."""
+        return sum(share * self.sensitivity[unit][str(change)] for change, share in changes.items())
+
+    def dumps(self) -> str:
+        fields = {
+            "model": self.model,
+            "fingerprint": self.fingerprint,
+            "method": self.settings.to_json(),
+            "text": self.text,
+            "outline": self.outline.to_json(),
+            "damage": self.sensitivity,
+        }
+        return json.dumps({"version": FORMAT_VERSION, "checksum": json_digest(fields)} | fields)
+
+    def save(self, path: Path) -> None:
+        with output.replacing(path) as partial:
+            partial.write_text(self.dumps(), "utf-8")
+
+
+def load_scores(path: Path, model: str, fingerprint: str) -> Scores:
+    """Read a file of scores, and raise unless it is whole and belongs to the model with this fingerprint."""
+    name = printable(str(path))
+    fix = "Give --scores another path, or --force to score again."
+    text = read_text(path, _MAX_FILE_BYTES, MixedqError)
+    try:
+        saved = json.loads(text)
+    except (ValueError, RecursionError):
+        raise MixedqError(f"{name} is damaged, or is not a file of scores. {fix}") from None
+    if not isinstance(saved, dict) or not {"version", "checksum", "damage"} <= saved.keys():
+        raise MixedqError(f"{name} is not a file of scores. {fix}")
+    if (version := saved.pop("version")) != FORMAT_VERSION:
+        raise MixedqError(f"{name} has scores of version {quoted(version)}, and this is {FORMAT_VERSION}. {fix}")
+    try:
+        if saved.pop("checksum") != json_digest(saved) or not all(map(_are_valid, saved["damage"].values())):
+            raise ValueError
+        scores = Scores(
+            model=saved["model"],
+            fingerprint=saved["fingerprint"],
+            settings=ScoringSettings.from_json(saved["method"]),
+            text=saved["text"],
+            outline=Outline.from_json(saved["outline"]),
+            sensitivity=saved["damage"],
+        )
+    except (ValueError, TypeError, KeyError, AttributeError):
+        raise MixedqError(f"{name} is damaged, or was edited. {fix}") from None
+    if scores.fingerprint != fingerprint:
+        raise MixedqError(
+            f"{name} holds the scores of another model, {quoted(scores.model)}: "
+            f"its config or weights differ from those now in {quoted(model)}. {fix}"
+        )
+    return scores
+
+
+def _are_valid(sensitivity: Mapping[str, float]) -> bool:
+    return all(0 <= value < math.inf for value in sensitivity.values())
+
+
+def data_digest(path: Path) -> str:
+    """Return a hash of the calibration file's bytes."""
+    try:
+        if not path.is_file():
+            problem = "is not an ordinary file" if path.exists() else "does not exist"
+            raise DataError(f"{printable(str(path))} {problem}. Give --data a text, JSON Lines or Parquet file.")
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:24]
+    except OSError as failure:
+        raise DataError(f"cannot read {printable(str(path))}: {cause_of(failure)}. Check the path.") from None
+
+
+def cached_path(fingerprint: str, settings: ScoringSettings) -> Path:
+    """Return where a model's scores are kept when the user names no file."""
+    return cache_folder("scores") / f"{json_digest([FORMAT_VERSION, fingerprint, *settings])}.json"

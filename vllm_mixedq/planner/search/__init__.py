@@ -1,0 +1,1 @@
+"""`mixedq plan`: finds the recipe with the least KL under a budget."""

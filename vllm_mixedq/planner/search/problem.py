@@ -1,0 +1,113 @@
+"""A model's candidate schemes, their sensitivities and their costs, as a knapsack for any budget."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from vllm_mixedq.planner.model.outline import Outline, UnitPlans
+from vllm_mixedq.planner.scoring.scores import ScoreRequests, Scores
+from vllm_mixedq.planner.search.budgets import Budget
+from vllm_mixedq.planner.search.menu import SchemeCandidate
+from vllm_mixedq.planner.search.solver import KnapsackItem, solve
+from vllm_mixedq.recipes.costs import Time
+
+Picks = Mapping[str, int]
+"""Each unit's candidate, by its place in the unit's list."""
+
+
+@dataclass
+class AllocationProblem:
+    """The allocation of one candidate scheme to each unit."""
+
+    candidates: Mapping[str, Sequence[SchemeCandidate]]
+    scores: Scores
+    ties: Sequence[Sequence[str]] = ()
+    """Units that list the same schemes in the same order, and must all pick the same."""
+    times: Mapping[str, Sequence[Time]] = field(default_factory=dict)
+    unquantized_time: float = 0.0
+
+    @property
+    def outline(self) -> Outline:
+        return self.scores.outline
+
+    def requests(self) -> ScoreRequests:
+        """Return every change that some candidate makes, by unit."""
+        return {
+            unit: list(dict.fromkeys(change for candidate in candidates for change in candidate.changes))
+            for unit, candidates in self.candidates.items()
+        }
+
+    def is_possible(self, budget: Budget) -> bool:
+        """Say whether some plan meets the budget. A limit on KL can be checked only once there are scores."""
+        by_unit, limit = self._costs(budget)
+        return sum(map(min, self._summed(by_unit))) <= limit
+
+    def require_possible(self, budget: Budget) -> None:
+        """Raise if no plan meets the budget."""
+        if not self.is_possible(budget):
+            costs = self._summed(self._costs(budget)[0])
+            raise budget.impossible(self.spent(budget, self._picks([values.index(min(values)) for values in costs])))
+
+    def solve(self, budget: Budget) -> Picks:
+        """Return the picks with the least sensitivity within the budget, or the smallest within a limit on KL."""
+        self.require_possible(budget)
+        costs, limit = self._costs(budget)
+        losses = self._sizes() if budget.kind == "max-kl" else self._sensitivities()
+        pairs = zip(self._summed(costs), self._summed(losses), strict=True)
+        picks = solve([list(map(KnapsackItem, *pair)) for pair in pairs], limit)
+        assert picks is not None
+        return self._picks(picks)
+
+    @functools.cached_property
+    def _groups(self) -> list[Sequence[str]]:
+        tied = {unit for units in self.ties for unit in units}
+        return [*self.ties, *([unit] for unit in self.candidates if unit not in tied)]
+
+    def _summed(self, values: Mapping[str, Sequence[float]]) -> list[list[float]]:
+        return [list(map(sum, zip(*(values[unit] for unit in units), strict=True))) for units in self._groups]
+
+    def _picks(self, by_group: Sequence[int]) -> Picks:
+        return {unit: pick for units, pick in zip(self._groups, by_group, strict=True) for unit in units}
+
+    def resolved(self, picks: Picks) -> UnitPlans:
+        return {unit: self.candidates[unit][pick].plans for unit, pick in picks.items()}
+
+    def sensitivity(self, picks: Picks) -> float:
+        return sum(self.scores.of(unit, self.candidates[unit][pick].changes) for unit, pick in picks.items())
+
+    def spent(self, budget: Budget, picks: Picks) -> float:
+        """Return what the picks come to, in the budget's own unit."""
+        if budget.kind == "bits":
+            return self.outline.bits(self.resolved(picks))
+        if budget.kind == "size":
+            return self.outline.total_bytes(self.resolved(picks))
+        if budget.kind == "max-kl":
+            return self.sensitivity(picks)
+        return self.unquantized_time / sum(self.times[unit][pick].microseconds for unit, pick in picks.items())
+
+    def measured_share(self, picks: Picks) -> float:
+        """Return the share of the predicted time that was measured."""
+        times = [self.times[unit][pick] for unit, pick in picks.items()]
+        return sum(time.microseconds for time in times if time.is_measured) / sum(time.microseconds for time in times)
+
+    def _sizes(self) -> dict[str, list[float]]:
+        return {unit: [candidate.size for candidate in candidates] for unit, candidates in self.candidates.items()}
+
+    def _sensitivities(self) -> dict[str, list[float]]:
+        return {
+            unit: [self.scores.of(unit, c.changes) for c in candidates] for unit, candidates in self.candidates.items()
+        }
+
+    def _costs(self, budget: Budget) -> tuple[dict[str, list[float]], float]:
+        """Return each candidate's cost by unit, and the limit on their sum."""
+        if budget.kind == "max-kl":
+            return self._sensitivities(), budget.amount
+        if budget.kind == "speedup":
+            times = {unit: [time.microseconds for time in times] for unit, times in self.times.items()}
+            return times, self.unquantized_time / budget.amount
+        sizes = self._sizes()
+        if budget.kind == "size":
+            first = dict.fromkeys(self.candidates, 0)
+            return sizes, budget.amount - self.spent(budget, first) + sum(values[0] for values in sizes.values())
+        uncounted = sum(sizes[unit.name][0] for unit in self.outline.units if unit.is_protected)
+        return sizes, uncounted + budget.amount * sum(unit.num_weights for unit in self.outline.counted) / 8

@@ -1,0 +1,105 @@
+"""Write a plan as a recipe that a person can read and edit."""
+
+import itertools
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import yaml
+
+from vllm_mixedq.errors import printable
+from vllm_mixedq.planner.model.outline import UnitOutline
+from vllm_mixedq.recipes.recipe import FORMAT_VERSION
+from vllm_mixedq.schemes.names import parse_weight
+
+_WEIGHT_KEYS = ("weight", "bits", "group_size", "sym")
+
+
+def write_recipe(
+    header: Iterable[str],
+    start: Mapping[str, Any],
+    weights: Mapping[UnitOutline, str],
+    has_locks: bool,
+    remarks: Mapping[str, str],
+) -> str:
+    """Return a plan as commented YAML. The commonest weight becomes the default, unless that would change a lock.
+
+    `start` is the user's recipe, whose rules come first. `remarks` go above each kind of unit, by `kind_of`.
+    """
+    settings = {"version": FORMAT_VERSION} | {key: value for key, value in start.items() if key != "dynamic"}
+    default = None
+    if not has_locks:
+        default = Counter(weights.values()).most_common(1)[0][0]
+        settings = {key: value for key, value in settings.items() if key not in _WEIGHT_KEYS} | {"weight": default}
+    rules = []
+    if own := start.get("dynamic"):
+        listed = [{pattern: value} for pattern, value in own.items()] if isinstance(own, Mapping) else own
+        rules += ["# The rules that the plan started from.", *_dump(list(listed)).splitlines()]
+    kinds: dict[str, dict[str, list[UnitOutline]]] = defaultdict(lambda: defaultdict(list))
+    for unit, weight in weights.items():
+        if weight != default:
+            kinds[kind_of(unit)][weight].append(unit)
+    for kind, by_weight in kinds.items():
+        rules.append(_comment(remarks.get(kind, kind)))
+        for weight in sorted(by_weight, key=_typical_bits, reverse=True):
+            patterns = _patterns(by_weight[weight], [unit for unit in weights if kind_of(unit) == kind], has_locks)
+            rules += [f"- {_dump(f'+:{pattern}', quote=True)}: {weight}" for pattern in patterns]
+    body = ["dynamic:", *(f"  {line}" for line in rules)] if rules else []
+    return "\n".join([*map(_comment, header), _dump(settings), *body, ""])
+
+
+def kind_of(unit: UnitOutline) -> str:
+    """Return a unit's name within its decoder layer."""
+    return unit.split()[1] or unit.name
+
+
+def _patterns(units: Sequence[UnitOutline], peers: Sequence[UnitOutline], has_locks: bool) -> list[str]:
+    """Return patterns that match `units` and none of their other `peers`.
+
+    They spell the checkpoint's names, which hold however vLLM fuses them.
+    """
+    layer_idxs: dict[tuple[str, str], list[int | None]] = defaultdict(list)
+    for unit in units:
+        layer = unit.layer
+        names = [unit.name] if unit.num_experts else [layer.names_on_disk(shard)[0] for shard in layer.shards]
+        before, ends = unit.split(names[0])[0], list(dict.fromkeys(unit.split(name)[1] for name in names))
+        layer_idxs[re.escape(before), _one_of(ends)].append(unit.layer_idx)
+    patterns = []
+    for (before, after), numbers in layer_idxs.items():
+        is_all = len(numbers) == len(peers) > 1 and not has_locks
+        listed = r"\d+" if is_all else "|".join(map(str, numbers)).join("()") if len(numbers) > 1 else numbers[0]
+        patterns.append(rf"{before}\.{listed}\.{after}$")
+    return patterns
+
+
+def _one_of(names: Sequence[str]) -> str:
+    """Return a pattern for any of the names: `a.q_proj` and `a.k_proj` give `a\\.(q|k)_proj`."""
+    if len(names) == 1:
+        return re.escape(names[0])
+    start = _common_start(names)
+    end = _common_start([name[len(start) :][::-1] for name in names])[::-1]
+    middles = "|".join(re.escape(name[len(start) : len(name) - len(end)]) for name in names)
+    return f"{re.escape(start)}({middles}){re.escape(end)}"
+
+
+def _common_start(names: Sequence[str]) -> str:
+    alike = itertools.takewhile(lambda letters: len(set(letters)) == 1, zip(*names, strict=False))
+    return "".join(letters[0] for letters in alike)
+
+
+def _typical_bits(weight: str) -> float:
+    scheme = parse_weight(weight)
+    return 16.0 if scheme is None else scheme.size_in_bits(4096, 4096) / 4096**2
+
+
+def _comment(text: str) -> str:
+    return f"# {printable(text)}"
+
+
+def _dump(data: Any, quote: bool = False) -> str:
+    style = "'" if quote else None
+    # The copy shares no object, so YAML writes no anchors, which could clash between the parts.
+    text = yaml.safe_dump(json.loads(json.dumps(data)), default_style=style, sort_keys=False, width=1 << 20)
+    return text.rstrip()

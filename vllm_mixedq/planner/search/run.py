@@ -1,0 +1,341 @@
+"""From a model and a budget to a recipe. With saved scores this imports neither torch nor Transformers."""
+
+import contextlib
+import functools
+import json
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+
+from vllm_mixedq.errors import MixedqError, did_you_mean, printable, quoted
+from vllm_mixedq.kernels.machine import detect_target
+from vllm_mixedq.planner.data.sample_size import PLAN_SAMPLES
+from vllm_mixedq.planner.model.files import ModelFiles
+from vllm_mixedq.planner.model.fingerprint import weights_fingerprint
+from vllm_mixedq.planner.model.outline import UnitOutline
+from vllm_mixedq.planner.scoring.scores import (
+    KL,
+    STRATEGIES,
+    Scores,
+    ScoringSettings,
+    cached_path,
+    data_digest,
+    load_scores,
+)
+from vllm_mixedq.planner.search import recipe_text
+from vllm_mixedq.planner.search.budgets import Budget, read_budget, size_text
+from vllm_mixedq.planner.search.menu import CandidateFinder, read_menu
+from vllm_mixedq.planner.search.problem import AllocationProblem, Picks
+from vllm_mixedq.planner.search.speed import Candidates, LatencyModel
+from vllm_mixedq.recipes import parsing
+from vllm_mixedq.recipes.parsing import RecipeSource, load_recipe
+from vllm_mixedq.recipes.recipe import Recipe
+from vllm_mixedq.recipes.resolver import Resolver
+from vllm_mixedq.schemes.kernel_support import Machine
+from vllm_mixedq.schemes.targets import OTHER, parse_target
+from vllm_mixedq.utils import extras, output
+from vllm_mixedq.utils.formatting import format_speedups
+
+if TYPE_CHECKING:
+    from vllm_mixedq.planner.model.layerwise import Model
+
+ROUNDINGS = ("rtn", "clip", "gptq")
+MEMORY_MODES = ("auto", "full", "multi_gpu", "low_memory", "offload")
+
+StrPath = str | os.PathLike[str]
+
+_logger = logging.getLogger("vllm.mixedq")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The result of `plan`."""
+
+    text: str
+    """The recipe, as commented YAML."""
+    schemes: dict[str, str]
+    """Each unit's weight scheme."""
+    bits: float
+    total_bytes: int
+    predicted_kl: float | None
+    """Against the checkpoint as stored, on the calibration text. Data-free strategies predict none."""
+    speedup: float | None
+    measured_share: float | None
+    """The part of the predicted time that comes from measurements. Only a plan for `speedup` has these two."""
+    summary: list[str]
+    warnings: list[str]
+    _problem: AllocationProblem = field(repr=False, compare=False)
+    _picks: Picks = field(repr=False, compare=False)
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """The recipe as a mapping, for `hf_overrides`, `evaluate` or `quantize`."""
+        return yaml.safe_load(self.text)
+
+    def save(self, path: StrPath, *, force: bool = False) -> None:
+        """Write the recipe. A path that ends in .json gets JSON, which has no comments."""
+        path = Path(path).expanduser()
+        output.require_writable(path, force)
+        with output.replacing(path) as partial:
+            is_json = path.suffix.lower() == ".json"
+            partial.write_text(json.dumps(self.recipe, indent=1) + "\n" if is_json else self.text, "utf-8")
+
+    def plot(self, path: StrPath, *, force: bool = False) -> None:
+        """Draw predicted KL against size, and a map of the layers' precision, as PNG, SVG or PDF."""
+        from vllm_mixedq.planner.search import plot
+
+        path = Path(path).expanduser()
+        plot.require_drawable(path, force)
+        plot.draw(self._problem, self._picks, path)
+
+
+def plan(
+    model: StrPath,
+    *,
+    bits: float | None = None,
+    size: int | str | None = None,
+    max_kl: float | None = None,
+    speedup: float | None = None,
+    recipe: RecipeSource = None,
+    menu: str | Sequence[str] | None = None,
+    rounding: str | None = None,
+    target: str | None = None,
+    portable: bool = False,
+    strategy: str = KL,
+    data: StrPath | None = None,
+    num_calibration_samples: int | None = None,
+    max_seq_length: int | None = None,
+    windows: int | None = None,
+    length: int | None = None,
+    memory: str = "auto",
+    scores: StrPath | None = None,
+    force: bool = False,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    say: Callable[[str], None] = _logger.info,
+) -> Plan:
+    """Find the recipe with the least predicted KL for one budget. The arguments are those of `mixedq plan`.
+
+    `windows` and `length` are other names for `num_calibration_samples` and `max_seq_length`.
+    """
+    sample_size = PLAN_SAMPLES.overridden(
+        num_calibration_samples=num_calibration_samples, max_seq_length=max_seq_length, windows=windows, length=length
+    )
+    budget = read_budget(bits=bits, size=size, max_kl=max_kl, speedup=speedup)
+    _require_one_of("rounding", rounding or "rtn", ROUNDINGS)
+    _require_one_of("strategy", strategy, STRATEGIES)
+    _require_one_of("memory", memory, MEMORY_MODES)
+    if strategy != KL and (budget.kind == "max-kl" or data is not None):
+        flag = "--max-kl" if data is None else "--data"
+        raise MixedqError(f"--strategy {strategy} reads no text and predicts no KL. Leave out it, or {flag}.")
+    schemes = read_menu(menu, is_for_export=portable or rounding == "gptq")
+    start, loaded = _starting_recipe(recipe, rounding)
+    chosen = parse_target(target) if target is not None else loaded.target or detect_target()
+    text_path = None if data is None else Path(data).expanduser()
+    settings = ScoringSettings(strategy)
+    if strategy == KL:
+        settings = ScoringSettings(
+            strategy=KL,
+            data=data_digest(text_path) if text_path else None,
+            num_samples=sample_size.num_samples,
+            seq_length=sample_size.seq_length,
+        )
+
+    files = ModelFiles(model, revision=revision, trust_remote_code=trust_remote_code)
+    scorer = _Scorer(files=files, settings=settings, data=text_path, say=say)
+    saved = scorer.open(None if scores is None else Path(scores).expanduser(), force)
+    machine = Machine(chosen, chosen, has_stock_kernels=True)
+    resolver = Resolver(loaded, files.checkpoint, machine)
+    finder = CandidateFinder(
+        start=resolver, menu=schemes, is_default_menu=menu is None, is_gptq=rounding == "gptq", is_portable=portable
+    )
+    offered = finder.candidates(saved.outline)
+    if not any(candidate.rule for candidates in offered.values() for candidate in candidates):
+        raise MixedqError(
+            f"every layer of {quoted(model)} is locked, by a rule of the recipe or by being quantized on disk, "
+            "so there is nothing to plan. Start from the 16-bit model, or from fewer rules."
+        )
+    latency = LatencyModel(saved.outline, resolver, offered, is_speed_budget=budget.kind == "speedup")
+    problem = _pose_problem(offered, saved, budget, finder, latency)
+    scorer.complete(problem, memory)
+    return _solve_and_report(problem, budget, start, finder, latency, rounding or loaded.defaults.rounding)
+
+
+def _pose_problem(
+    offered: Candidates, scores: Scores, budget: Budget, finder: CandidateFinder, latency: LatencyModel
+) -> AllocationProblem:
+    """Return the problem for a budget. A default menu loses its slow schemes, unless the budget needs them."""
+    ties = finder.ties(scores.outline)
+
+    def problem_of(candidates: Candidates) -> AllocationProblem:
+        problem = AllocationProblem(candidates, scores, ties)
+        if budget.kind == "speedup":
+            problem.times, problem.unquantized_time = latency.decode_times(candidates)
+        return problem
+
+    fast, slow = latency.without_slow(ties) if finder.is_default_menu else (offered, {})
+    problem = problem_of(fast)
+    # A default menu keeps 16 bits, which meets any limit on KL.
+    if budget.kind == "max-kl" or problem.is_possible(budget):
+        for basis, names in slow.items():
+            finder.left_out[f"slower than a wider scheme, {basis}; --menu can name them"] |= dict.fromkeys(names)
+        return problem
+    problem = problem_of(offered)
+    problem.require_possible(budget)
+    finder.warnings[f"{budget} needs schemes that the default menu would leave out as slow, so it keeps them."] = None
+    return problem
+
+
+def _starting_recipe(source: RecipeSource, rounding: str | None) -> tuple[dict[str, Any], Recipe]:
+    """Return the starting recipe as written and as parsed, with the rounding that was asked for."""
+    if source is None:
+        start, loaded = dict[str, Any](), Recipe()
+    else:
+        document = parsing.open_document(source, "the inline recipe")
+        loaded = load_recipe(source)
+        start = {str(key).strip().lower(): value for key, value in document.data.items()}
+    if rounding in ("rtn", "clip") and rounding != loaded.defaults.rounding:
+        start = {**start, "rounding": rounding}
+        loaded = load_recipe(start, loaded.source)
+    return start, loaded
+
+
+def _require_one_of(flag: str, value: str, known: Sequence[str]) -> None:
+    if value not in known:
+        raise MixedqError(f"unknown --{flag} {quoted(value)}.{did_you_mean(value, known)} Use {', '.join(known)}.")
+
+
+@dataclass
+class _Scorer:
+    """Finds saved scores, and opens the model only for those that are missing."""
+
+    files: ModelFiles
+    settings: ScoringSettings
+    data: Path | None
+    say: Callable[[str], None]
+    _path: Path | None = None
+
+    @functools.cached_property
+    def _model(self) -> "Model":
+        extras.require("accelerate")
+        from vllm_mixedq.planner.scoring.run import open_model
+
+        return open_model(self.files)
+
+    def open(self, path: Path | None, force: bool) -> Scores:
+        """Return the saved scores, or else empty ones.
+
+        A file that the user names is refused if it does not fit. Our own cache is just written again.
+        """
+        source, fingerprint = self.files.source, weights_fingerprint(self.files)
+        self._path = path or cached_path(fingerprint, self.settings)
+        try:
+            if os.path.exists(self._path):
+                return self._require_same_settings(load_scores(self._path, source, fingerprint))
+        except MixedqError:
+            if path is not None and not force:
+                raise
+        if path is not None:
+            output.require_writable(path, force)
+        else:
+            with contextlib.suppress(OSError):
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+        text = self.data.name if self.data else "the model's own text"
+        return Scores(
+            model=source, fingerprint=fingerprint, settings=self.settings, text=text, outline=self._model.outline()
+        )
+
+    def _require_same_settings(self, saved: Scores) -> Scores:
+        if saved.settings != self.settings:
+            raise MixedqError(
+                f"{printable(str(self._path))} was scored another way: by {printable(str(saved))}. Give the same "
+                "--data, --num-calibration-samples, --max-seq-length and --strategy, or another --scores, "
+                "or --force to score again."
+            )
+        saved.model = self.files.source
+        return saved
+
+    def complete(self, problem: AllocationProblem, memory: str) -> None:
+        """Score whatever the problem needs and the saved scores lack."""
+        missing = problem.scores.missing(problem.requests())
+        if not missing:
+            self.say(f"using the scores in {printable(str(self._path))}")
+            return
+        from vllm_mixedq.planner.scoring.run import score
+
+        score(self._model, problem.scores, missing, data=self.data, mode=memory, path=self._path, say=self.say)
+
+
+def _solve_and_report(
+    problem: AllocationProblem,
+    budget: Budget,
+    start: dict[str, Any],
+    finder: CandidateFinder,
+    latency: LatencyModel,
+    rounding: str,
+) -> Plan:
+    picks, outline, scores = problem.solve(budget), problem.outline, problem.scores
+    chosen = {unit: problem.candidates[unit.name][picks[unit.name]] for unit in outline.units}
+    resolved = problem.resolved(picks)
+    bits, total_bytes = outline.bits(resolved), outline.total_bytes(resolved)
+    kl = problem.sensitivity(picks) if scores.settings.strategy == KL else None
+    flags = f"{budget} --target {finder.start.machine.target.name}"
+    if finder.is_portable:
+        flags += " --portable"
+    summary = [
+        f"{scores.model}, planned for {flags}",
+        f"{bits:.3f} bits a weight, and {size_text(total_bytes)} in all",
+        f"scored by {scores}",
+    ]
+    if kl is not None:
+        summary.append(f"predicted KL on that text: {kl:.3g}, with {rounding} rounding")
+    speedup = share = None
+    if budget.kind == "speedup":
+        speedup, share = problem.spent(budget, picks), problem.measured_share(picks)
+        basis = f"{share:.0%} of the time measured" + (" and the rest estimated" if share < 1 else "")
+        basis = basis if share else "all of it estimated"
+        summary.append(f"predicted decode speedup of the linear layers: {speedup:.2f}x, {basis}")
+    if not latency.is_from_this_machine and finder.start.machine.target != OTHER:
+        speedups = format_speedups(*latency.estimated_speedups(chosen))
+        summary.append(f"linear layers: {speedups} (estimate for {latency.costs.rates.name})")
+    if finder.is_gptq:
+        summary.append("planned for `mixedq quantize --rounding gptq`: rounded at load, it does worse")
+    weights = {unit: candidate.rule for unit, candidate in chosen.items() if candidate.rule}
+    has_locks = bool(finder.start.recipe.rules) or len(weights) < len(outline.counted)
+    text = recipe_text.write_recipe(summary, start, weights, has_locks, _remarks(problem, picks, list(weights)))
+    warnings = [*map(str, finder.start.usage.unused()), *finder.warnings, *latency.warnings(chosen)]
+    warnings += [f"left out for some layers: {', '.join(names)} ({why})" for why, names in finder.left_out.items()]
+    labels = {unit.name: candidate.label for unit, candidate in chosen.items()}
+    return Plan(
+        text=text,
+        schemes=labels,
+        bits=bits,
+        total_bytes=total_bytes,
+        predicted_kl=kl,
+        speedup=speedup,
+        measured_share=share,
+        summary=summary,
+        warnings=warnings,
+        _problem=problem,
+        _picks=picks,
+    )
+
+
+def _remarks(problem: AllocationProblem, picks: Picks, units: Sequence[UnitOutline]) -> dict[str, str]:
+    """Return the recipe's comment for each kind of unit."""
+    kinds = defaultdict(list)
+    for unit in units:
+        kinds[recipe_text.kind_of(unit)].append(unit)
+    remarks, total = {}, problem.sensitivity(picks) or 1.0
+    for kind, members in kinds.items():
+        own = {unit.name: picks[unit.name] for unit in members}
+        size = sum(problem.candidates[name][pick].size for name, pick in own.items())
+        bits = 8 * size / sum(unit.num_weights for unit in members)
+        remarks[kind] = f"{kind}: {bits:.2f} bits, and {problem.sensitivity(own) / total:.0%} of the sensitivity"
+    return remarks

@@ -1,0 +1,1 @@
+"""Plumbing that any package may use. Nothing here imports torch."""
