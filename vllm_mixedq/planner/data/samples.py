@@ -2,7 +2,9 @@
 
 import bisect
 import itertools
+import logging
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +24,16 @@ MAX_TOKENS = 1 << 24
 _CHARACTERS_TO_TOKENIZE = 4 << 20
 _MAX_CHARACTERS_PER_TOKEN = 16
 _PIECE_LENGTH = 1 << 15
+_logger = logging.getLogger("vllm.mixedq")
 
 
 def load_samples(
-    model: Model, data: str | os.PathLike[str] | None, size: SampleSize, *, held_out: bool = False
+    model: Model,
+    data: str | os.PathLike[str] | None,
+    size: SampleSize,
+    *,
+    held_out: bool = False,
+    say: Callable[[str], None] = _logger.info,
 ) -> Tensor:
     """Return `[samples, tokens]` ids, evenly spaced over the file `data`.
 

@@ -5,25 +5,22 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
-import torch
 import yaml
-from torch import Tensor
 
 from vllm_mixedq import __version__
-from vllm_mixedq.checkpoints.formats import compressed_tensors_writer as ct_writer
-from vllm_mixedq.checkpoints.model_files import read_json
 from vllm_mixedq.documents.files import MAX_FILE_BYTES, read_text
 from vllm_mixedq.errors import MixedqError, RecipeError, UnsupportedError, printable, quoted
 from vllm_mixedq.planner.data.sample_size import QUANTIZE_SAMPLES
 from vllm_mixedq.planner.data.samples import load_samples
-from vllm_mixedq.planner.export import checks
+from vllm_mixedq.planner.data.sources import data_name
+from vllm_mixedq.planner.export import checks, verdicts
 from vllm_mixedq.planner.export.calibration import Calibrator, attention_of, needs_input_scale
-from vllm_mixedq.planner.export.ct_tensors import module_tensors
 from vllm_mixedq.planner.export.output_folder import COMPANIONS, OutputFolder, check_output
-from vllm_mixedq.planner.export.replacement import CONFIG, RECIPE_FILE
+from vllm_mixedq.planner.export.replacement import RECIPE_FILE
 from vllm_mixedq.planner.export.rounding import RoundedLayer, round_the_rest
+from vllm_mixedq.planner.export.writer import CheckpointWriter
 from vllm_mixedq.planner.model import sizes
 from vllm_mixedq.planner.model.files import ModelFiles
 from vllm_mixedq.planner.model.layerwise import Model
@@ -101,7 +98,7 @@ def quantize(
         raise MixedqError("--fold is a step of GPTQ. Add --rounding gptq, or drop it.")
 
     note = f"Written by mixedq {__version__} with rounding {rounding or 'as below'}"
-    text_name = "the model's own text" if data is None else printable(Path(data).name)
+    text_name = "the model's own text" if data is None else printable(data_name(data))
     if needs_text:
         note += f", calibrated on {sample_size} of {text_name}"
     with OutputFolder(folder, sizes.total_bytes(source, plans), force=force) as out:
@@ -112,7 +109,7 @@ def quantize(
         if needs_text:
             tokens = load_samples(source, data, sample_size)
             calibrator = Calibrator(source, plans, tokens, fit=is_gptq, fold=fold, kv_scales=kv_scales)
-        writer = _CheckpointWriter(source, plans, out)
+        writer = CheckpointWriter(source, plans, out)
         for layer_idx in with_progress([*range(len(source.layers)), None], "Quantizing"):
             done = calibrator.advance(layer_idx) if calibrator and layer_idx is not None else RoundedLayer()
             round_the_rest(source, layer_idx, plans, "clip" if rounding == "gptq" else rounding, done)
@@ -128,8 +125,8 @@ def quantize(
         folder=folder,
         bits=sizes.bits_per_weight(source, plans),
         total_bytes=out.total_bytes,
-        stock_refuses=checks.stock_refusals(source, plans),
-        transformers_refuses=checks.transformers_refusals(source, plans),
+        stock_refuses=verdicts.stock_refusals(source, plans),
+        transformers_refuses=verdicts.transformers_refusals(source, plans),
         warnings=warnings,
     )
 
@@ -156,66 +153,3 @@ def _recipe_text(recipe: RecipeSource) -> str:
     if os.path.exists(path) and not os.path.isdir(path):
         return "# The recipe came through a pipe. config.json has each layer's scheme.\n"
     return f"{recipe}\n" if path.lstrip().startswith("{") else f"weight: {recipe}\n"
-
-
-class _CheckpointWriter:
-    """Writes what was rounded, and then every tensor of the source that it does not replace."""
-
-    def __init__(self, model: Model, plans: MatrixPlans, out: OutputFolder) -> None:
-        self._model, self._plans, self._out = model, plans, out
-        self._replaced: set[str] = set()
-        self._entries: list[ct_writer.ExportedModule] = []
-        self._config: dict[str, Any] = read_json(model.files.folder / CONFIG)
-        self._is_shared = checks.shares_one_table(model, plans)
-        self._is_untied = model.is_tied and not self._is_shared
-        is_fp16 = "float16" in (self._config.get("dtype"), self._config.get("torch_dtype"))
-        self._dtype = torch.float16 if is_fp16 else torch.bfloat16
-
-    def add(self, layer_idx: int | None, done: RoundedLayer) -> None:
-        model, units = self._model, self._model.units_in(layer_idx)
-        # Stacked experts are written one by one, and then all of the layer's are.
-        is_unstacked = any(matrix in done.weights for unit in units if unit.num_experts for matrix in unit.matrices)
-        for unit in units:
-            for matrix in unit.matrices:
-                plan = self._plans[matrix][0]
-                if matrix is model.head and self._is_shared:
-                    self._entries.append(ct_writer.ExportedModule(matrix.name, None, None, matrix.cols))
-                    if model.embedding in done.weights:
-                        self._replaced.add(f"{matrix.name}.weight")
-                    continue
-                self._entries.append(ct_writer.ExportedModule(matrix.name, plan.weight, plan.input, matrix.cols))
-                is_moved = (is_unstacked and unit.num_experts) or (self._is_untied and matrix is model.embedding)
-                tensors: dict[str, Tensor]
-                if matrix in done.weights:
-                    tensors = module_tensors(done.weights[matrix], plan.input, done.input_scales.get(matrix))
-                elif plan.storage or is_moved:
-                    weight = model.read(matrix)
-                    tensors = {"weight": weight.to(self._dtype) if plan.storage else weight}
-                else:
-                    continue
-                self._out.add({f"{matrix.name}.{leaf}": tensor for leaf, tensor in tensors.items()})
-                self._replaced |= {f"{matrix.name}.weight"}
-                if matrix is not model.head or not model.is_tied:
-                    self._replaced.add(matrix.source.tensor)
-                if plan.storage:
-                    self._replaced |= {f"{matrix.name}.{leaf}" for slot in plan.storage.specs for leaf in slot.names}
-        self._out.add(done.tensors)
-        self._replaced |= set(done.tensors)
-
-    def finish(self, has_kv_scales: bool) -> None:
-        files, config = self._model.files, self._config
-        for name in files.tensors:
-            if name not in self._replaced:
-                self._out.add({name: files.read(name)})
-        holders = [config, *(value for key, value in config.items() if key == "text_config" and value)]
-        old = [
-            holder.pop(key, None) or {} for holder in holders for key in ("quantization_config", "compression_config")
-        ]
-        has_kv_scales |= any(section.get("kv_cache_scheme") for section in old)
-        if self._is_untied:
-            for holder in holders:
-                holder["tie_word_embeddings"] = False
-        kv_cache_scheme = ct_writer.KV_CACHE_SCHEME if has_kv_scales else None
-        self._out.finish(
-            config | {"quantization_config": ct_writer.quantization_config(self._entries, kv_cache_scheme)}
-        )

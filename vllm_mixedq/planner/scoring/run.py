@@ -14,6 +14,7 @@ from torch import Tensor
 from vllm_mixedq.errors import MixedqError
 from vllm_mixedq.planner.data.sample_size import SampleSize
 from vllm_mixedq.planner.data.samples import load_samples
+from vllm_mixedq.planner.data.sources import DataSource
 from vllm_mixedq.planner.model import memory
 from vllm_mixedq.planner.model.files import ModelFiles
 from vllm_mixedq.planner.model.layerwise import Model, default_device
@@ -39,7 +40,7 @@ def score(
     scores: Scores,
     requests: ScoreRequests,
     *,
-    data: Path | None,
+    data: DataSource | None,
     mode: str,
     path: Path | None,
     say: Callable[[str], None],
@@ -47,7 +48,7 @@ def score(
     """Compute the scores in `requests`, add them to `scores`, and save that in `path`."""
     resume = _ResumeFile(path, scores, requests, say)
     if scores.settings.strategy == KL:
-        tokens = load_samples(model, data, SampleSize(scores.settings.num_samples, scores.settings.seq_length))
+        tokens = load_samples(model, data, SampleSize(scores.settings.num_samples, scores.settings.seq_length), say=say)
         needs, free = memory.memory_needs(model, tokens.numel()), memory.free_memory(model.device)
         placement = memory.choose_placement(mode, needs, free, model.device.type)
         say(f"memory: {placement.mode} ({placement.why})")

@@ -1,6 +1,5 @@
 """Each unit's sensitivity to each scheme, and the file that keeps it for the next budget. It needs no torch."""
 
-import hashlib
 import json
 import math
 from collections import Counter
@@ -11,14 +10,12 @@ from typing import Any, NamedTuple
 
 from vllm_mixedq.documents.files import read_text
 from vllm_mixedq.errors import MixedqError, printable, quoted
-from vllm_mixedq.planner.data.texts import DataError
 from vllm_mixedq.planner.model.outline import Outline
 from vllm_mixedq.recipes.plans import ShardPlan
 from vllm_mixedq.schemes.names import name_of
 from vllm_mixedq.schemes.schema import ActivationScheme, WeightScheme
 from vllm_mixedq.utils import output
 from vllm_mixedq.utils.cache import cache_folder, json_digest
-from vllm_mixedq.utils.formatting import cause_of
 
 FORMAT_VERSION = 1
 """Raise it when the layout or the estimators change."""
@@ -168,18 +165,6 @@ def load_scores(path: Path, model: str, fingerprint: str) -> Scores:
 
 def _are_valid(sensitivity: Mapping[str, float]) -> bool:
     return all(0 <= value < math.inf for value in sensitivity.values())
-
-
-def data_digest(path: Path) -> str:
-    """Return a hash of the calibration file's bytes."""
-    try:
-        if not path.is_file():
-            problem = "is not an ordinary file" if path.exists() else "does not exist"
-            raise DataError(f"{printable(str(path))} {problem}. Give --data a text, JSON Lines or Parquet file.")
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:24]
-    except OSError as failure:
-        raise DataError(f"cannot read {printable(str(path))}: {cause_of(failure)}. Check the path.") from None
 
 
 def cached_path(fingerprint: str, settings: ScoringSettings) -> Path:

@@ -1,7 +1,5 @@
 """From a model and a budget to a recipe. With saved scores this imports neither torch nor Transformers."""
 
-import contextlib
-import functools
 import json
 import logging
 import os
@@ -9,29 +7,27 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import yaml
 
-from vllm_mixedq.errors import MixedqError, did_you_mean, printable, quoted
+from vllm_mixedq.errors import MixedqError, did_you_mean, quoted
 from vllm_mixedq.kernels.machine import detect_target
 from vllm_mixedq.planner.data.sample_size import PLAN_SAMPLES
+from vllm_mixedq.planner.data.sources import data_digest
 from vllm_mixedq.planner.model.files import ModelFiles
-from vllm_mixedq.planner.model.fingerprint import weights_fingerprint
 from vllm_mixedq.planner.model.outline import UnitOutline
 from vllm_mixedq.planner.scoring.scores import (
     KL,
     STRATEGIES,
     Scores,
     ScoringSettings,
-    cached_path,
-    data_digest,
-    load_scores,
 )
 from vllm_mixedq.planner.search import recipe_text
 from vllm_mixedq.planner.search.budgets import Budget, read_budget, size_text
 from vllm_mixedq.planner.search.menu import CandidateFinder, read_menu
 from vllm_mixedq.planner.search.problem import AllocationProblem, Picks
+from vllm_mixedq.planner.search.saved_scores import Scorer
 from vllm_mixedq.planner.search.speed import Candidates, LatencyModel
 from vllm_mixedq.recipes import parsing
 from vllm_mixedq.recipes.parsing import RecipeSource, load_recipe
@@ -39,11 +35,8 @@ from vllm_mixedq.recipes.recipe import Recipe
 from vllm_mixedq.recipes.resolver import Resolver
 from vllm_mixedq.schemes.kernel_support import Machine
 from vllm_mixedq.schemes.targets import OTHER, parse_target
-from vllm_mixedq.utils import extras, output
+from vllm_mixedq.utils import output
 from vllm_mixedq.utils.formatting import format_speedups
-
-if TYPE_CHECKING:
-    from vllm_mixedq.planner.model.layerwise import Model
 
 ROUNDINGS = ("rtn", "clip", "gptq")
 MEMORY_MODES = ("auto", "full", "multi_gpu", "low_memory", "offload")
@@ -137,18 +130,17 @@ def plan(
     schemes = read_menu(menu, is_for_export=portable or rounding == "gptq")
     start, loaded = _starting_recipe(recipe, rounding)
     chosen = parse_target(target) if target is not None else loaded.target or detect_target()
-    text_path = None if data is None else Path(data).expanduser()
     settings = ScoringSettings(strategy)
     if strategy == KL:
         settings = ScoringSettings(
             strategy=KL,
-            data=data_digest(text_path) if text_path else None,
+            data=None if data is None else data_digest(data),
             num_samples=sample_size.num_samples,
             seq_length=sample_size.seq_length,
         )
 
     files = ModelFiles(model, revision=revision, trust_remote_code=trust_remote_code)
-    scorer = _Scorer(files=files, settings=settings, data=text_path, say=say)
+    scorer = Scorer(files=files, settings=settings, data=data, say=say)
     saved = scorer.open(None if scores is None else Path(scores).expanduser(), force)
     machine = Machine(chosen, chosen, has_stock_kernels=True)
     resolver = Resolver(loaded, files.checkpoint, machine)
@@ -209,67 +201,6 @@ def _starting_recipe(source: RecipeSource, rounding: str | None) -> tuple[dict[s
 def _require_one_of(flag: str, value: str, known: Sequence[str]) -> None:
     if value not in known:
         raise MixedqError(f"unknown --{flag} {quoted(value)}.{did_you_mean(value, known)} Use {', '.join(known)}.")
-
-
-@dataclass
-class _Scorer:
-    """Finds saved scores, and opens the model only for those that are missing."""
-
-    files: ModelFiles
-    settings: ScoringSettings
-    data: Path | None
-    say: Callable[[str], None]
-    _path: Path | None = None
-
-    @functools.cached_property
-    def _model(self) -> "Model":
-        extras.require("accelerate")
-        from vllm_mixedq.planner.scoring.run import open_model
-
-        return open_model(self.files)
-
-    def open(self, path: Path | None, force: bool) -> Scores:
-        """Return the saved scores, or else empty ones.
-
-        A file that the user names is refused if it does not fit. Our own cache is just written again.
-        """
-        source, fingerprint = self.files.source, weights_fingerprint(self.files)
-        self._path = path or cached_path(fingerprint, self.settings)
-        try:
-            if os.path.exists(self._path):
-                return self._require_same_settings(load_scores(self._path, source, fingerprint))
-        except MixedqError:
-            if path is not None and not force:
-                raise
-        if path is not None:
-            output.require_writable(path, force)
-        else:
-            with contextlib.suppress(OSError):
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-        text = self.data.name if self.data else "the model's own text"
-        return Scores(
-            model=source, fingerprint=fingerprint, settings=self.settings, text=text, outline=self._model.outline()
-        )
-
-    def _require_same_settings(self, saved: Scores) -> Scores:
-        if saved.settings != self.settings:
-            raise MixedqError(
-                f"{printable(str(self._path))} was scored another way: by {printable(str(saved))}. Give the same "
-                "--data, --num-calibration-samples, --max-seq-length and --strategy, or another --scores, "
-                "or --force to score again."
-            )
-        saved.model = self.files.source
-        return saved
-
-    def complete(self, problem: AllocationProblem, memory: str) -> None:
-        """Score whatever the problem needs and the saved scores lack."""
-        missing = problem.scores.missing(problem.requests())
-        if not missing:
-            self.say(f"using the scores in {printable(str(self._path))}")
-            return
-        from vllm_mixedq.planner.scoring.run import score
-
-        score(self._model, problem.scores, missing, data=self.data, mode=memory, path=self._path, say=self.say)
 
 
 def _solve_and_report(
