@@ -100,7 +100,6 @@ def test_gptqmodel_rules_are_merged_over_its_defaults():
         ("fused: promot", "Did you mean 'promote'"),
         ("kernel: trition", "Did you mean 'triton'"),
         ("strict: maybe", "expected true or false"),
-        ("rounding: gptq", "needs calibration data"),
         ("weight: []", "the chain is empty"),
         ("weight: fp8_block\nbits: 4", "not both"),
         ("group_size: 64", "needs `bits`"),

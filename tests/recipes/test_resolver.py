@@ -199,3 +199,19 @@ def test_experts_that_differ_are_expected_on_our_kernels(other, missing, kernels
     layer = Layer(f"{name}.down_proj", experts, cols=256, local_cols=256)
     plan = Resolver(recipe, Checkpoint(), Machine(target, target, missing, has_stock_kernels=True)).resolve(layer)
     assert [shard.kernel for shard in plan.shards] == kernels
+
+
+def test_gptq_in_a_recipe_clips_at_load_with_a_warning():
+    recipe = {"weight": "int4_g64", "rounding": "gptq", "dynamic": {"+:.*qkv_proj": {"rounding": "rtn"}}}
+    served = resolver(recipe)
+    plain = served.resolve(usual_layer(QKV, ())).shards[0]
+    assert (plain.rounding, plain.is_gptq, served.warnings()) == ("rtn", False, [])
+    fitted = served.resolve(usual_layer(DOWN, ())).shards[0]
+    assert (fitted.rounding, fitted.is_gptq) == ("clip", True)
+    assert "Run `mixedq quantize`" in served.warnings()[0]
+
+
+def test_gptq_asks_nothing_of_a_layer_that_stays_as_stored():
+    served = resolver({"rounding": "gptq"}, stored=GPTQ)
+    assert not served.resolve(usual_layer(DOWN, ())).shards[0].is_gptq
+    assert served.warnings() == []

@@ -81,7 +81,7 @@ def evaluate(
     quantized = Model(files)
     resolver = quantized.resolver(loaded, chosen)
     quantized.plans = quantized.resolve(resolver)
-    warnings = [*map(str, resolver.usage.unused()), *resolver.widening_warnings()]
+    warnings = [*map(str, resolver.usage.unused()), *resolver.warnings()]
     if base is None and any(plans[0].storage for plans in quantized.stored.values()):
         if recipe is None:
             raise MixedqError(

@@ -100,12 +100,8 @@ def _read_settings(fields: dict[str, Value], base: Settings) -> Settings:
     if fields["kernel"]:
         settings = replace(settings, kernel=fields["kernel"].parsed(parse_kernel))
     if fields["rounding"]:
-        if fields["rounding"].word() == "gptq":
-            raise fields["rounding"].error(
-                "gptq rounding needs calibration data, which loading does not have. Use rtn or clip, "
-                "or run `mixedq quantize --rounding gptq`."
-            )
-        settings = replace(settings, rounding=fields["rounding"].one_of(("rtn", "clip")))
+        rounding = fields["rounding"].one_of(("rtn", "clip", "gptq"))
+        settings = replace(settings, rounding="rtn" if rounding == "rtn" else "clip", is_gptq=rounding == "gptq")
     return settings
 
 

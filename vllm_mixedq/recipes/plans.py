@@ -27,6 +27,8 @@ class ShardPlan:
     kernel: str = UNQUANTIZED
     pinned_kernel: str | None = None
     rounding: Rounding = "rtn"
+    is_gptq: bool = False
+    """An export rounds it with GPTQ, and not by `rounding`."""
     hadamard_block: int = 1
     fallbacks: tuple[Fallback, ...] = ()
     gemm: GemmSpec | None = None

@@ -39,6 +39,8 @@ class Settings:
     kernel: str | None = None
     hadamard: bool = False
     rounding: Rounding = "rtn"
+    is_gptq: bool = False
+    """`mixedq quantize` runs GPTQ. Whatever has no calibration data falls back on `rounding`."""
 
     @property
     def weight_schemes(self) -> tuple[WeightScheme | None, ...]:

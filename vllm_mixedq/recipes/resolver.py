@@ -44,7 +44,9 @@ class Resolver:
         self.why_all_go_to_stock: str | None = None
         """Set for a model in which every layer that is left as stored is handed to stock vLLM's method."""
         self._chooser = SchemeChooser(checkpoint, machine, for_export=for_export)
+        self._for_export = for_export
         self._widened: dict[tuple[str, str], str] = {}
+        self._asks_for_gptq = False
 
     def resolve(self, layer: Layer) -> LayerPlan:
         """Return the layer's plan: each shard's rule, schemes and kernel, and whether stock vLLM's method runs it."""
@@ -58,17 +60,24 @@ class Resolver:
         for plan in plans:
             if plan.stored and plan.weight and plan.weight.element.bits > plan.stored.element.bits:
                 self._widened.setdefault((name_of(plan.stored), name_of(plan.weight)), plan.shard.name)
+            self._asks_for_gptq |= plan.is_gptq
         own = LayerPlan(layer, tuple(plans))
         reason = handover.why_handed_over(own, self.machine, self.why_all_go_to_stock)
         return handover.handed_over(own, reason) if reason else self._with_own_kernels_for_stacks(own)
 
-    def widening_warnings(self) -> list[str]:
-        """Return a warning for each stored scheme that the layers resolved so far turn into one with more bits."""
-        return [
+    def warnings(self) -> list[str]:
+        """Return what the layers resolved so far ask for in vain: more bits than are stored, or GPTQ at load."""
+        found = [
             f"{self.recipe.source} asks for {asked} where the checkpoint stores {stored}, as in "
             f"{printable(name)}. More bits take more memory and restore nothing; use `weight: stored`."
             for (stored, asked), name in self._widened.items()
         ]
+        if self._asks_for_gptq and not self._for_export:
+            found.append(
+                f"{self.recipe.source} asks for `rounding: gptq`, which needs calibration, so its layers are rounded "
+                "with `clip`, which is much less accurate. Run `mixedq quantize` with the recipe, and use the export."
+            )
+        return found
 
     def _with_own_kernels_for_stacks(self, plan: LayerPlan) -> LayerPlan:
         """Return the plan with our kernels for experts that differ, since vLLM's take only experts that are alike."""

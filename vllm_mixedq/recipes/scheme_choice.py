@@ -29,6 +29,7 @@ class ShardSchemes:
     kernel: str = UNQUANTIZED
     pinned_kernel: str | None = None
     rounding: Rounding = "rtn"
+    is_gptq: bool = False
     hadamard_block: int = 1
     fallbacks: tuple[Fallback, ...] = ()
     gemm: GemmSpec | None = None
@@ -111,6 +112,7 @@ class SchemeChooser:
             kernel=kernel,
             pinned_kernel=pinned_kernel,
             rounding=settings.rounding,
+            is_gptq=settings.is_gptq and as_stored is None,
             hadamard_block=_hadamard_block(gemm, as_stored, traits),
             fallbacks=(*weight_steps, *input_steps, *kernel_steps),
             gemm=gemm,

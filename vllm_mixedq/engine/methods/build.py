@@ -133,7 +133,7 @@ class ModelBuild:
         ]
         if recipe.target is not None and recipe.target != machine.target:
             found.append(f"the recipe's target is {recipe.target.name}, but {machine.target.label} is what runs it.")
-        return found + list(dict.fromkeys(self.notes)) + self.resolver.widening_warnings()
+        return found + list(dict.fromkeys(self.notes)) + self.resolver.warnings()
 
     def before_loading(self) -> None:
         """Autotune now, while the memory that the weights will take is free."""

@@ -89,6 +89,6 @@ def _explain_named(resolver: Resolver, names: Sequence[str], tp: int) -> Explana
         None,
         None,
         reports,
-        warnings=warnings + resolver.widening_warnings(),
+        warnings=warnings + resolver.warnings(),
     )
     return with_speeds(explanation, workloads, CostModel(resolver.machine, resolver.recipe.autotune))

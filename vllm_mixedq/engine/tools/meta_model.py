@@ -80,7 +80,7 @@ def explain_model(
         other_bytes=other_bytes,
         layers=layers,
         unused_rules=[entry.rule.text for entry in unused],
-        warnings=[*map(str, unused), *dict.fromkeys(build.notes), *resolver.widening_warnings(), *given_up],
+        warnings=[*map(str, unused), *dict.fromkeys(build.notes), *resolver.warnings(), *given_up],
         cards=cards,
     )
     costs = CostModel(build.machine, resolver.recipe.autotune, measurements=_measurements(build))

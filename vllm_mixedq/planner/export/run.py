@@ -85,7 +85,7 @@ def quantize(
     check_output(folder, source.files.folder, force)
     resolver = source.resolver(loaded, chosen, for_export=True)
     plans = source.resolve(resolver)
-    warnings = [*map(str, resolver.usage.unused()), *resolver.widening_warnings(), *_fallbacks(plans)]
+    warnings = [*map(str, resolver.usage.unused()), *resolver.warnings(), *_fallbacks(plans)]
     checks.require_exportable(source, plans, loaded.source)
     if kv_scales and not any(attention_of(source, layer_idx) for layer_idx in range(len(source.layers))):
         raise UnsupportedError(f"{quoted(model)} has no attention with plain keys and values. Leave out --kv-scales.")
