@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from vllm_mixedq.errors import MixedqError, printable
 from vllm_mixedq.planner.data.sources import DataSource, data_name
 from vllm_mixedq.planner.model.files import ModelFiles
-from vllm_mixedq.planner.model.fingerprint import weights_fingerprint
+from vllm_mixedq.planner.model.fingerprint import sampled_weights_fingerprint
 from vllm_mixedq.planner.scoring.scores import (
     Scores,
     ScoringSettings,
@@ -47,7 +47,7 @@ class Scorer:
 
         A file that the user names is refused if it does not fit. Our own cache is just written again.
         """
-        source, fingerprint = self.files.source, weights_fingerprint(self.files)
+        source, fingerprint = self.files.source, sampled_weights_fingerprint(self.files)
         self._path = path or cached_path(fingerprint, self.settings)
         try:
             if os.path.exists(self._path):
