@@ -8,6 +8,7 @@ from tests.support.architectures import write_architecture, write_vision_model
 from tests.support.batches import generate_batch, worst_error
 from tests.support.engines import generate, prompt_logprobs, start_engine
 from tests.support.models import (
+    VOCAB_SIZE,
     load_reference,
     random_token_ids,
     reference_distributions,
@@ -17,6 +18,9 @@ from tests.support.models import (
 
 # In float32 only the order of additions differs, and the errors are near 1e-6.
 EXACT = 1e-4
+
+GEMMA4 = {"global_head_dim": 64, "sliding_window": 24, "vocab_size_per_layer_input": VOCAB_SIZE}
+GEMMA4 |= {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
 
 MODELS = {
     "grouped queries": ("qwen3", {}),
@@ -28,6 +32,16 @@ MODELS = {
     "soft cap, mixed windows": (
         "gemma2",
         {"sliding_window": 24, "attn_logit_softcapping": 1.0, "num_hidden_layers": 5},
+    ),
+    "two head sizes, shared KV, per-layer inputs": (
+        "gemma4_text",
+        GEMMA4 | {"num_kv_shared_layers": 2, "hidden_size_per_layer_input": 32, "use_double_wide_mlp": True},
+    ),
+    "keys as values, experts beside an MLP": (
+        "gemma4_text",
+        GEMMA4
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
+        | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64},
     ),
     "sinks, biased experts": ("gpt_oss", {"sliding_window": 24}),
     "experts": ("qwen3_moe", {}),

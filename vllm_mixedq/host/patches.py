@@ -41,6 +41,7 @@ def patch_process() -> None:
 def patch_front_end() -> None:
     """Prepare the process that builds the config and starts the engine."""
     _release_openmp_threads_before_forks()
+    _keep_the_users_attention_backend()
     # Every `vllm` command comes through here, and these only save time, so a release that lacks them goes without.
     with suppress(ImportError, UnsupportedError):
         from vllm.model_executor.models import registry
@@ -183,6 +184,18 @@ def _replace(owner: object, name: str, replacement: Any) -> Any:
     original = getattr(owner, name)
     setattr(owner, name, replacement)
     return original
+
+
+def _keep_the_users_attention_backend() -> None:
+    """Undo a model's choice among a GPU's attention backends, such as Gemma 4's for its two head sizes."""
+    from vllm.config import VllmConfig
+
+    def update_for_model(config: VllmConfig) -> None:
+        asked = config.attention_config.backend
+        original(config)
+        config.attention_config.backend = asked
+
+    original = _replace(VllmConfig, "try_verify_and_update_config", update_for_model)
 
 
 def _release_openmp_threads_before_forks() -> None:

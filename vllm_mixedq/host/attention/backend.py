@@ -91,7 +91,10 @@ class HostAttention(AttentionImpl):
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
     ) -> Tensor:
-        """Write attention to `output`. `query`, `key`, `value` and `output` are `[tokens, heads, head size]`."""
+        """Write attention to `output`. `query`, `key`, `value` and `output` are `[tokens, heads, head size]`.
+
+        A layer that reads another's cache may be given None as `key` and `value`.
+        """
         if output_scale is not None or output_block_scale is not None:
             raise unsupported("quantizing attention's output in place", "Turn off the fuse_attn_quant pass")
         if attn_metadata is None:
@@ -100,14 +103,13 @@ class HostAttention(AttentionImpl):
         if self._has_native_form and native_layers.decode(self, query, key, value, kv_cache, attn_metadata, output):
             return output
 
-        entries = torch.cat((key, value), dim=2)
         if self.attn_type == AttentionType.ENCODER_ONLY:
-            cache, tiles = PagedCache(entries), attn_metadata.encoder_tiles(self.window)
+            cache, tiles = PagedCache(torch.cat((key, value), dim=2)), attn_metadata.encoder_tiles(self.window)
         else:
             cache = self._cache(layer, kv_cache)
             tiles = attn_metadata.decode_tiles(self.window) + attn_metadata.prefill_tiles(self.window)
             if self.owns_cache:
-                cache.write(attn_metadata.slot_mapping, entries)
+                cache.write(attn_metadata.slot_mapping, torch.cat((key, value), dim=2))
         for tile in tiles:
             keys, values = cache.read(tile).tensor_split((self.head_size,), dim=3)
             output[tile.tokens] = self._attend(query[tile.tokens], keys, values, tile).to(output.dtype)
