@@ -1,8 +1,9 @@
 """What stock vLLM and Transformers refuse in a compressed-tensors checkpoint that this plugin serves.
 
-The tests hold these rules to both loaders' own code. For vLLM they describe one GPU, and are tested as SM90.
+The tests hold these rules to both loaders' own code. For vLLM they are tested as SM90.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -18,6 +19,10 @@ from vllm_mixedq.schemes.vllm_kernels import COMPRESSED_TENSORS, GemmSpec, stock
 Schemes = tuple[WeightScheme | None, ActivationScheme | None]
 
 _TESTED_TARGET = gpu(90)
+_USUAL_HEAD_SIZE = 128
+# Tensor parallelism splits the columns of a block's last projection, and the rows of the others, but for a few.
+_ROW_PARALLEL = re.compile(r"(^|\.)(o_proj|out_proj|down_proj|c_proj|dense|dense_4h_to_h|fc2|w2|wo|output_linear)$")
+_REPLICATED = re.compile(r"(^|\.)(fused_qkv_a_proj|q_a_proj|kv_a_proj_with_mqa|indexer\.\w+|eh_proj|per_layer_\w+)$")
 
 
 def why_stock_refuses(
@@ -26,25 +31,54 @@ def why_stock_refuses(
     shard_rows: Sequence[int],
     cols: int,
     is_experts: bool = False,
+    *,
+    tp: int = 1,
+    name: str = "",
+    head_size: int = _USUAL_HEAD_SIZE,
 ) -> str | None:
-    """Return why stock vLLM refuses a layer of this scheme, or None. For experts, `shard_rows` are one expert's."""
+    """Return why stock vLLM refuses a layer of this scheme, or None. For experts, `shard_rows` are one expert's.
+
+    `name`, the unit's, tells how `tp` ranks share the layer. A rank holds at least `head_size` rows of K and of V.
+    """
     if weight is None:
         return None
     if reason := why_not_exportable(weight, input):
         return f"compressed-tensors cannot hold {name_of(weight)}: {reason}"
-    height = weight.block[0]
     # An export says nothing of how wide an integer weight's scales are.
     exported = replace(weight, scale=Scale.HALF) if weight.element.is_integer else weight
     choice = stock_choice(GemmSpec(exported, input, is_grouped=is_experts, source=COMPRESSED_TENSORS), _TESTED_TARGET)
     if choice is None or not choice.loads_export:
         what = f"experts in {name_of(weight)}" if is_experts else name_of(weight)
         return f"it has no kernel for {what} with input {name_of(input)}"
-    is_block = weight.element == E4M3 and height > 1
+    is_block = _is_fp8_block(weight)
     if is_ragged(weight, cols) and (is_experts or not is_block):
         return f"{name_of(weight)} does not divide {cols} columns"
-    if is_block and (ragged := [rows for rows in (shard_rows if is_experts else shard_rows[:-1]) if rows % height]):
+    whole_shards = shard_rows if is_experts else shard_rows[:-1]
+    if is_block and (ragged := [rows for rows in whole_shards if rows % weight.block[0]]):
         return f"{name_of(weight)} does not divide a shard of {ragged[0]} rows"
+    if tp > 1 and (share := _undivided_share(weight, shard_rows, cols, tp=tp, name=name, head_size=head_size)):
+        remedy = ", unless it is served with --enable-expert-parallel" if is_experts else ""
+        return f"{name_of(weight)} does not divide the {share} that each of {tp} ranks holds{remedy}"
     return None
+
+
+def _is_fp8_block(weight: WeightScheme) -> bool:
+    return weight.element == E4M3 and weight.block[0] > 1
+
+
+def _undivided_share(
+    weight: WeightScheme, shard_rows: Sequence[int], cols: int, *, tp: int, name: str, head_size: int
+) -> str | None:
+    """Return a rank's share of the layer, in words, if it ends inside a group or a block."""
+    if _REPLICATED.search(name):
+        return None
+    if _ROW_PARALLEL.search(name):
+        return f"{cols // tp} columns" if is_ragged(weight, cols // tp) else None
+    shares = [rows // tp for rows in shard_rows]
+    if name.endswith("qkv_proj"):
+        shares = [max(rows, head_size) for rows in shares]
+    ragged = [rows for rows in shares if _is_fp8_block(weight) and rows % weight.block[0]]
+    return f"{ragged[0]} rows" if ragged else None
 
 
 def why_stock_refuses_mix(schemes: Sequence[Schemes], is_experts: bool = False) -> str | None:

@@ -18,8 +18,13 @@ def _layers(model: Model) -> Iterator[tuple[str, list[Unit]]]:
     yield from layers.items()
 
 
-def stock_refusals(model: Model, plans: MatrixPlans) -> dict[str, str]:
-    """Return the layers that stock vLLM refuses, each with the reason."""
+def _head_size(model: Model) -> int:
+    config = model.config
+    return getattr(config, "head_dim", None) or config.hidden_size // (getattr(config, "num_attention_heads", 0) or 1)
+
+
+def stock_refusals(model: Model, plans: MatrixPlans, tp: int = 1) -> dict[str, str]:
+    """Return the layers that stock vLLM refuses on `tp` tensor-parallel ranks, each with the reason."""
     found = {}
     for name, units in _layers(model):
         is_experts = bool(units[0].num_experts)
@@ -34,7 +39,11 @@ def stock_refusals(model: Model, plans: MatrixPlans) -> dict[str, str]:
         for unit in units:
             group = next(groups_of(unit))
             rows = [plan.shard.rows or matrix.rows for matrix in group for plan in plans[matrix]]
-            reasons.append(portability.why_stock_refuses(weight, input, rows, group[0].cols, is_experts))
+            reasons.append(
+                portability.why_stock_refuses(
+                    weight, input, rows, group[0].cols, is_experts, tp=tp, name=unit.name, head_size=_head_size(model)
+                )
+            )
         if reason := next(filter(None, reasons), None):
             found[name] = reason
     return found
