@@ -74,6 +74,7 @@ class FactoredHessian:
                 break
         else:
             raise ValueError("the Hessian is not finite")
+        del ordered
         self.order = ascending.flip(0)
         """The act-order: columns by decreasing diagonal entry."""
         self.cholesky = lower.flip(0, 1)
@@ -87,14 +88,17 @@ class FactoredHessian:
         Each argument is `error.T @ x` over half of the tokens. Where the halves disagree the fit is noise, which would
         pile up from layer to layer, so each band of directions is shrunk by as much as they disagree.
         """
-        halves = [solve_triangular(self.cholesky, half.T[self.order], upper=True) for half in (first, second)]
-        whole = halves[0] + halves[1]
-        agreed, total = (
-            in_groups(products.sum(1)[None], _COLUMNS_PER_BAND).sum(2)[0]
-            for products in (4 * halves[0] * halves[1], whole.square())
-        )
+        whole, other = (solve_triangular(self.cholesky, half.T[self.order], upper=True) for half in (first, second))
+        agreed = _band_sums((4 * whole).mul_(other))
+        whole += other
+        del other
+        total = _band_sums(whole.square())
         kept = (agreed / total).nan_to_num_(0).clamp_(0, 1).repeat_interleave(_COLUMNS_PER_BAND)[: len(whole), None]
-        return solve_triangular(self.cholesky.T, whole * kept, upper=False)[self.order.argsort()].T
+        return solve_triangular(self.cholesky.T, whole.mul_(kept), upper=False)[self.order.argsort()].T
+
+
+def _band_sums(products: Tensor) -> Tensor:
+    return in_groups(products.sum(1)[None], _COLUMNS_PER_BAND).sum(2)[0]
 
 
 def smoothing_factors(weight: Tensor, factored: FactoredHessian) -> Tensor:
@@ -126,8 +130,12 @@ def gptq(
     row_scales, row_zeros = blocks.for_rows(slice(0, rows), scales, zeros)
     width = min(block[1], cols)
     levels = _round_columns(weight, scheme.element, width, row_scales, row_zeros, factored)
-    all_codes = codes.encode(scheme.element, in_groups(levels.contiguous(), width), row_zeros).flatten(1)[:, :cols]
-    packed = packing.pack(all_codes, scheme.element.bits)
+    bits, back = scheme.element.bits, factored.order.argsort()
+    packed = weight.new_empty(rows, packing.packed_length(cols, bits), dtype=torch.uint8)
+    for slab in blocks.slabs:
+        groups = in_groups(levels[back, slab].T.contiguous(), width)
+        slab_codes = codes.encode(scheme.element, groups, None if row_zeros is None else row_zeros[slab])
+        packed[slab] = packing.pack(slab_codes.flatten(1)[:, :cols], bits)
     return QuantizedWeight(
         scheme=scheme,
         rows=rows,
@@ -191,20 +199,22 @@ def _search_scales(blocks: Blocks, scheme: WeightScheme, costs: Tensor, signed: 
 def _round_columns(
     weight: Tensor, element: Element, width: int, scales: Tensor, zeros: Tensor | None, factored: FactoredHessian
 ) -> Tensor:
-    """Return the rounded values, before their scales. It works on transposes, so that a column is contiguous."""
+    """Return the rounded values before their scales, as `[K, N]` in the act-order, so that a column is contiguous."""
     steps = scales[..., 0].T.contiguous()
     group_steps, divisors = steps.unbind(), steps.where(steps != 0, torch.inf).unbind()
     offsets = [None] * len(steps) if zeros is None else zeros[..., 0].T.float().contiguous().unbind()
     groups = (factored.order // width).tolist()
-    feedback = (factored.cholesky / factored.cholesky.diagonal()).T.contiguous()
+    diagonal = factored.cholesky.diagonal()
     columns = weight.T[factored.order].contiguous()
-    errors, levels = torch.empty_like(columns), torch.empty_like(columns)
+    errors = torch.empty_like(columns)
     for first in range(0, len(columns), _COLUMNS_PER_PANEL):
         panel = slice(first, first + _COLUMNS_PER_PANEL)
-        wanted = torch.addmm(columns[panel], feedback[panel, :first], errors[:first])
+        feedback = (factored.cholesky[:, panel] / diagonal[panel]).T.contiguous()
+        wanted = torch.addmm(columns[panel], feedback[:, :first], errors[:first])
         for column, value in enumerate(wanted, first):
             group = groups[column]
-            value.addmv_(errors[first:column].T, feedback[column, first:column]).div_(divisors[group])
-            levels[column] = level = _nearest(element, value, offsets[group])
+            value.addmv_(errors[first:column].T, feedback[column - first, first:column]).div_(divisors[group])
+            level = _nearest(element, value, offsets[group])
             torch.addcmul(columns[column], level, group_steps[group], value=-1, out=errors[column])
-    return levels[factored.order.argsort()].T
+            columns[column] = level
+    return columns
