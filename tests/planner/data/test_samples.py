@@ -135,7 +135,7 @@ def test_own_text_is_sampled_from_the_model_and_cached_by_its_content(model, tmp
 
     copy = shutil.copytree(model, tmp_path / "copy")
     with monkeypatch.context() as patch:
-        patch.setattr(self_generated, "_load_whole", pytest.fail)
+        patch.setattr(self_generated, "load_whole", pytest.fail)
         assert samples_of(copy, None, 5, 96).equal(first[:5])
     (cached,) = (tmp_path / "cache").rglob("*.json")
     cached.write_text('{"version": 1, "wind')

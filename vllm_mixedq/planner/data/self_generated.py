@@ -4,7 +4,7 @@ import contextlib
 import logging
 import random
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +14,27 @@ from torch import Tensor
 from vllm_mixedq.errors import CheckpointError, MixedqError, UnsupportedError, printable, quoted
 from vllm_mixedq.planner.data.prompts import prompt_for
 from vllm_mixedq.planner.data.sample_size import SampleSize
+from vllm_mixedq.planner.data.text_model import (
+    BATCH_SIZE,
+    PLAIN,
+    PRECISIONS,
+    Layout,
+    Precision,
+    choose_layout,
+    load_whole,
+    refusal,
+)
 from vllm_mixedq.planner.data.tokens import chat_tokens, start_tokens, text_tokens
 from vllm_mixedq.planner.model import memory
+from vllm_mixedq.planner.model.costs.shapes import ModelShape
 from vllm_mixedq.planner.model.fingerprint import text_fingerprint
 from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.utils.cache import cache_folder, read_entry, write_entry
-from vllm_mixedq.utils.formatting import cause_of, format_bytes
+from vllm_mixedq.utils.formatting import cause_of
 from vllm_mixedq.utils.progress import progress_bar
 
 FORMAT_VERSION = 1
 """Raise it when the prompts or the sampling change."""
-BATCH_SIZE = 32
-"""Samples are generated and cached this many at a time, so a smaller set is the start of a larger one."""
 
 # What Transformers calls the KV cache depends on the release and the model.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
@@ -33,38 +42,64 @@ _SAMPLES_KEY = "windows"
 _logger = logging.getLogger("vllm.mixedq")
 
 
-def generated_samples(model: Model, tokenizer: Any, size: SampleSize, *, held_out: bool) -> Tensor:
+def generated_samples(
+    model: Model, tokenizer: Any, size: SampleSize, *, held_out: bool, say: Callable[[str], None] = _logger.info
+) -> Tensor:
     """Return `[samples, tokens]` ids that the model generated, from the cache where they are there."""
-    count, length = size
-    folder = cache_folder("text") / text_fingerprint(model.files, FORMAT_VERSION)
-    purpose = "evaluation" if held_out else "calibration"
-    paths = {first: folder / f"{purpose}-{length}-{first}.json" for first in range(0, count, BATCH_SIZE)}
-    batches = {first: batch for first, path in paths.items() if (batch := _read(path, length)) is not None}
-    if missing := [first for first in paths if first not in batches]:
-        whole = _load_whole(model)
-        with progress_bar(f"Writing {purpose} text", unit="step", total=len(missing) * length) as progress:
-            for first in missing:
-                batches[first] = _generate_batch(
-                    whole, tokenizer, first=first, length=length, held_out=held_out, advance=progress.update
-                )
-                _save(paths[first], batches[first])
-    return torch.cat([batches[first] for first in paths])[:count]
+    cache, free = TextCache(model, size, held_out=held_out), memory.free_memory(model.device)
+    layout = choose_layout(model, ModelShape(model), size.seq_length, free)
+    if found := cache.best(layout):
+        precision, samples = found
+        if precision is not PLAIN:
+            say(f"using the {cache.purpose} text that the model wrote with its weights {precision.words}")
+        return samples
+    if not layout.fits:
+        raise MixedqError(refusal(model, layout, free))
+    if layout.precision is not PLAIN:
+        say(f"the model writes its {cache.purpose} text {layout}")
+    try:
+        return _generate(model, tokenizer, cache, layout, held_out=held_out)
+    except torch.OutOfMemoryError:
+        raise MixedqError(
+            f"the device ran out of memory as the model wrote its own text {layout}. "
+            "End what else uses it, or give a file of text as --data."
+        ) from None
+    finally:
+        memory.return_freed_memory()
+
+
+def _generate(model: Model, tokenizer: Any, cache: "TextCache", layout: Layout, *, held_out: bool) -> Tensor:
+    """Generate and cache the samples that the cache lacks, and return them all."""
+    count, length = cache.size
+    precision, batches = layout.precision, cache.read(layout.precision)
+    missing = cache.missing(batches, layout.batch_size)
+    whole = load_whole(model, layout)
+    label = f"Writing {cache.purpose} text" + ("" if precision is PLAIN else f" {precision.words}")
+    with progress_bar(label, unit="step", total=len(missing) * length) as progress:
+        for numbers in missing:
+            first = numbers.start - numbers.start % BATCH_SIZE
+            samples = _generate_batch(
+                whole, tokenizer, numbers=numbers, length=length, held_out=held_out, advance=progress.update
+            )
+            batches[first] = torch.cat([batches[first][: numbers.start - first], samples])
+            cache.save(precision, first, batches[first])
+    return torch.cat(list(batches.values()))[:count]
 
 
 @torch.no_grad()
 def _generate_batch(
-    model: Model, tokenizer: Any, *, first: int, length: int, held_out: bool, advance: Callable[[], Any]
+    model: Model, tokenizer: Any, *, numbers: range, length: int, held_out: bool, advance: Callable[[], Any]
 ) -> Tensor:
-    """Return the batch of samples that starts at number `first`, drawn at temperature 1.
+    """Return the samples with these numbers, drawn at temperature 1. A smaller set is the start of a larger one.
 
     All rows advance a token a step, each reading its prompt or generating, so none is padded.
     """
     network, name = model.network, quoted(model.files.source)
-    choosers = [random.Random(f"{held_out} {first + row}") for row in range(BATCH_SIZE)]
+    choosers = [random.Random(f"{held_out} {number}") for number in numbers]
     opening = start_tokens(tokenizer)
 
     def prompt_tokens(row: int) -> list[int]:
-        prompt = prompt_for(first + row, choosers[row], held_out)
+        prompt = prompt_for(numbers[row], choosers[row], held_out)
         if prompt.is_chat:
             tokens = chat_tokens(tokenizer, [{"role": "user", "content": prompt.text}], awaits_answer=True)
         else:
@@ -73,10 +108,10 @@ def _generate_batch(
 
     configured = getattr(getattr(network, "generation_config", None), "eos_token_id", None)
     endings = {tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])}
-    unread = [deque(prompt_tokens(row)) for row in range(BATCH_SIZE)]
+    unread = [deque(prompt_tokens(row)) for row in range(len(numbers))]
     columns = [[prompt.popleft() for prompt in unread]]
     cache: dict[str, Any] = {}
-    device = network.get_input_embeddings().weight.device
+    device = model.device
     advance()
     while len(columns) < length:
         last = torch.tensor(columns[-1], device=device)
@@ -99,35 +134,53 @@ def _generate_batch(
     return torch.tensor(columns).T.contiguous()
 
 
-def _load_whole(model: Model) -> Model:
-    """Return a copy of the model with every layer loaded as it is stored."""
-    needs, free = memory.memory_needs(model, 0), memory.free_memory(model.device)
-    if needs.full > (free.accelerators or [free.host])[0]:
-        raise MixedqError(
-            f"{quoted(model.files.source)} must fit on one device to write its own text, and its "
-            f"{format_bytes(needs.full, unit='GiB')} do not. Give a file of text as --data."
-        )
-    whole = Model(model.files, model.dtype, model.device)
-    whole.load_all()
-    return whole
+class TextCache:
+    """The cached samples of one model, purpose and length. A file has those from a multiple of `BATCH_SIZE` on."""
 
+    def __init__(self, model: Model, size: SampleSize, *, held_out: bool) -> None:
+        self.size = size
+        self.purpose = "evaluation" if held_out else "calibration"
+        self._folder = cache_folder("text") / text_fingerprint(model.files, FORMAT_VERSION)
+        self._vocab_size = model.embedding.rows
 
-def _read(path: Path, length: int) -> Tensor | None:
-    """Return a cached batch, or None if its file is missing or damaged."""
-    entry = read_entry(path, version=FORMAT_VERSION) or {}
-    with contextlib.suppress(ValueError, TypeError, KeyError, RuntimeError):
-        batch = torch.tensor(entry[_SAMPLES_KEY])
-        if batch.shape == (BATCH_SIZE, length) and batch.dtype == torch.int64:
-            return batch
-    return None
+    def best(self, layout: Layout) -> tuple[Precision, Tensor] | None:
+        """Return the most precise set of samples that is complete, unless `layout` can write a more precise one."""
+        for precision in PRECISIONS[: PRECISIONS.index(layout.precision) + 1]:
+            batches = self.read(precision)
+            if not self.missing(batches, 1):
+                return precision, torch.cat(list(batches.values()))[: self.size.num_samples]
+        return None
 
+    def read(self, precision: Precision) -> dict[int, Tensor]:
+        """Return each file's samples by the number of its first. One that is missing or damaged has none."""
+        return {first: self._read(precision, first) for first in range(0, self.size.num_samples, BATCH_SIZE)}
 
-def _save(path: Path, batch: Tensor) -> None:
-    try:
-        write_entry(path, {_SAMPLES_KEY: batch.tolist()}, version=FORMAT_VERSION)
-    except OSError as failure:
-        _logger.warning(
-            "The model's text could not be cached in %s (%s). Point VLLM_CACHE_ROOT at a folder that can be written.",
-            printable(str(path.parent)),
-            cause_of(failure),
-        )
+    def missing(self, batches: Mapping[int, Tensor], batch_size: int) -> list[range]:
+        """Return the numbers of the samples in each batch that is still to be generated."""
+        count = self.size.num_samples
+        cached = {first + row for first, batch in batches.items() for row in range(len(batch))}
+        runs = (range(start, start + batch_size) for start in range(0, count, batch_size))
+        return [run for run in runs if not cached.issuperset(range(run.start, min(run.stop, count)))]
+
+    def save(self, precision: Precision, first: int, samples: Tensor) -> None:
+        try:
+            write_entry(self._path(precision, first), {_SAMPLES_KEY: samples.tolist()}, version=FORMAT_VERSION)
+        except OSError as failure:
+            _logger.warning(
+                "The model's text could not be cached in %s (%s). "
+                "Point VLLM_CACHE_ROOT at a folder that can be written.",
+                printable(str(self._folder)),
+                cause_of(failure),
+            )
+
+    def _path(self, precision: Precision, first: int) -> Path:
+        return self._folder / f"{self.purpose}-{self.size.seq_length}-{first}{precision.key}.json"
+
+    def _read(self, precision: Precision, first: int) -> Tensor:
+        entry = read_entry(self._path(precision, first), version=FORMAT_VERSION) or {}
+        with contextlib.suppress(ValueError, TypeError, KeyError, RuntimeError, OverflowError):
+            batch = torch.tensor(entry[_SAMPLES_KEY])
+            has_shape = batch.shape[1:] == (self.size.seq_length,) and len(batch) <= BATCH_SIZE
+            if has_shape and batch.dtype == torch.int64 and 0 <= batch.min() <= batch.max() < self._vocab_size:
+                return batch
+        return torch.empty(0, self.size.seq_length, dtype=torch.int64)

@@ -3,7 +3,8 @@
 import contextlib
 import ctypes
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -12,12 +13,16 @@ import torch
 from torch import Tensor, nn
 
 from vllm_mixedq.errors import MixedqError, printable
+from vllm_mixedq.planner.model.costs.estimate import gib
+from vllm_mixedq.planner.model.costs.shapes import LayerShape, ModelShape
+from vllm_mixedq.planner.model.forward import _MAX_LOGITS_AT_ONCE as MAX_LOGITS_AT_ONCE
+from vllm_mixedq.planner.model.forward import _TOKENS_PER_BATCH as TOKENS_PER_BATCH
 from vllm_mixedq.planner.model.layerwise import Model
-from vllm_mixedq.utils.formatting import cause_of, format_bytes
+from vllm_mixedq.utils.formatting import cause_of
 
 _USABLE_SHARE = 0.85
-# Float32 copies of a layer's inputs and output gradients: those kept, those joined, and autograd's own.
-_ACTIVATION_COPIES = 3
+# The logits, their log-softmax, the probe with its factor, and a gradient for each of the first two.
+_LOGITS_COPIES = 5
 
 
 class MemoryNeeds(NamedTuple):
@@ -31,10 +36,31 @@ class MemoryNeeds(NamedTuple):
     """What scoring one layer takes beside its weights."""
     as_stored: int
     """The checkpoint's tensors, and every saved input."""
+    streaming: int = 0
+    """The weights and the working memory at the worst step, when one layer is held at a time."""
+    loading: int = 0
+    """What the host holds while a matrix is on its way to a GPU."""
+    process: int = 0
+    """What the process holds on the host beside all this."""
 
     @property
     def full(self) -> int:
         return self.outside + sum(self.layers) + self.working
+
+    @property
+    def one_layer(self) -> int:
+        return self.streaming or max(self.outside, *self.layers) + self.working
+
+    def peaks(self, placement: "Placement", has_gpu: bool) -> tuple[int, int | None]:
+        """Return the peak on the host, without `process`, and that on the fullest GPU."""
+        kept = self.as_stored if placement.mode == "low_memory" else 0
+        peak = self.full if placement.mode == "full" else self.one_layer
+        if placement.devices:
+            held = Counter({0: self.outside})
+            for device, size in zip(placement.devices, self.layers, strict=True):
+                held[device.index] += size
+            peak = max(held.values()) + self.working
+        return (kept + self.loading, peak) if has_gpu else (kept + peak, None)
 
 
 class FreeMemory(NamedTuple):
@@ -42,6 +68,9 @@ class FreeMemory(NamedTuple):
 
     host: int
     accelerators: Sequence[int] = ()
+
+    def holds(self, host_bytes: int, device_bytes: int | None) -> bool:
+        return host_bytes <= self.host and (device_bytes or 0) <= max(self.accelerators, default=0)
 
 
 @dataclass(frozen=True)
@@ -54,20 +83,49 @@ class Placement:
     """For `multi_gpu`: that of each decoder layer. The rest is on the model's own."""
 
 
-def memory_needs(model: Model, num_tokens: int) -> MemoryNeeds:
-    size = model.dtype.itemsize
-    saved_input = num_tokens * model.head.cols * size
-    layers, widths = [], []
-    active = getattr(model.config, "num_experts_per_tok", None)
-    for layer_idx in range(len(model.layers)):
-        units = model.units_in(layer_idx)
-        layers.append(sum(unit.num_weights for unit in units) * size + saved_input)
-        shares = [active / unit.num_experts if active and unit.num_experts else 1 for unit in units]
-        widths.append(sum(s * (m.rows + m.cols) for s, unit in zip(shares, units, strict=True) for m in unit.matrices))
-    outside = model.head.rows * model.head.cols * size * (1 if model.is_tied else 2)
-    working = int(_ACTIVATION_COPIES * 4 * num_tokens * max(widths))
-    as_stored = model.files.total_bytes + len(layers) * saved_input
-    return MemoryNeeds(outside=outside, layers=layers, working=working, as_stored=as_stored)
+def memory_needs(
+    model: Model,
+    num_tokens: int,
+    *,
+    seq_length: int = 256,
+    with_input_gradients: bool = False,
+    predicting: Mapping[int | None, int] | None = None,
+    shape: ModelShape | None = None,
+) -> MemoryNeeds:
+    """Return what a backward sweep takes. `predicting` has, by layer, the bytes that then turn traces into scores."""
+    shape, size = shape or ModelShape(model), model.dtype.itemsize
+    stream = num_tokens * shape.hidden_size * size
+    batch = min(num_tokens, max(1, TOKENS_PER_BATCH // seq_length) * seq_length)
+
+    def working(layer: LayerShape) -> int:
+        traced = layer.inputs_per_token + layer.outputs_per_token
+        if with_input_gradients:
+            traced += sum(unit.cols * unit.group_size * unit.groups_per_token for unit in layer.units)
+        graph = batch * size * shape.graph_values(layer, seq_length)
+        # The stream is there as the model's output, the layer's input, and the gradients above and below it.
+        return 4 * stream + num_tokens * size * traced + max(graph, (predicting or {}).get(layer.layer_idx, 0))
+
+    logits = min(seq_length, max(32, MAX_LOGITS_AT_ONCE // max(1, shape.vocab_size))) * shape.vocab_size
+    probing = 3 * stream + max(_LOGITS_COPIES * 4 * logits, shape.outside.loading_bytes())
+    steps = [(shape.outside.loaded_bytes(size), probing)]
+    steps += [(layer.loaded_bytes(size), working(layer)) for layer in shape.layers]
+    everything = (shape.outside, *shape.layers)
+    return MemoryNeeds(
+        outside=steps[0][0],
+        layers=[weights + stream for weights, _ in steps[1:]],
+        working=max(beside for _, beside in steps),
+        as_stored=sum(layer.stored_bytes for layer in everything) + len(shape.layers) * stream,
+        streaming=max(map(sum, steps)),
+        loading=2 * max(layer.loading_bytes() for layer in everything),
+        process=process_bytes(),
+    )
+
+
+def process_bytes() -> int:
+    """Return this process's resident memory."""
+    import psutil
+
+    return psutil.Process().memory_info().rss
 
 
 def free_memory(device: torch.device) -> FreeMemory:
@@ -77,7 +135,7 @@ def free_memory(device: torch.device) -> FreeMemory:
     # A container's limit is not the machine's.
     with contextlib.suppress(OSError, ValueError):
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        host = min(host, limit - psutil.Process().memory_info().rss)
+        host = min(host, limit - process_bytes())
     count = 0 if device.type == "cpu" else torch.accelerator.device_count()
     cards = [torch.get_device_module(device).mem_get_info(number)[0] for number in range(count)]
     return FreeMemory(int(_USABLE_SHARE * host), [int(_USABLE_SHARE * card) for card in cards])
@@ -88,7 +146,9 @@ def choose_placement(asked: str, needs: MemoryNeeds, free: FreeMemory, device_ty
     if asked in ("full", "low_memory", "offload"):
         return Placement(asked, "as asked")
     room = free.accelerators[0] if free.accelerators else free.host
-    sizes = f"the whole model needs {_gib(needs.full)}, and {_gib(room)} can be used"
+    # Sizes on the host are given as the whole process's, which is how a user sees them.
+    beside = 0 if free.accelerators else needs.process
+    sizes = f"the whole model needs {gib(needs.full + beside)}, and {gib(room + beside)} can be used"
     sizes += " on the first GPU" if free.accelerators else ""
     numbers = spread(needs, free.accelerators) if asked == "multi_gpu" or needs.full > room else None
     if numbers is not None:
@@ -99,8 +159,9 @@ def choose_placement(asked: str, needs: MemoryNeeds, free: FreeMemory, device_ty
         sizes = f"multi_gpu was asked for, but {lack}; {sizes}"
     if needs.full <= room:
         return Placement("full", sizes)
-    on_host = needs.as_stored + (0 if free.accelerators else max(needs.outside, *needs.layers) + needs.working)
-    why = f"{sizes}; as it is stored it needs {_gib(on_host)} of the host's {_gib(free.host)}"
+    on_host, _ = needs.peaks(Placement("low_memory", ""), bool(free.accelerators))
+    why = f"{sizes}; as it is stored it needs {gib(on_host + needs.process)}"
+    why += f" of the host's {gib(free.host + needs.process)}"
     return Placement("low_memory" if on_host <= free.host else "offload", why)
 
 
@@ -120,10 +181,6 @@ def spread(needs: MemoryNeeds, cards: Sequence[int]) -> list[int] | None:
     places = infer_auto_device_map(stand_in, room, ["Linear"], clean_result=False)
     numbers = [places.get(str(layer_idx), places.get("")) for layer_idx in range(len(needs.layers))]
     return numbers if all(isinstance(number, int) for number in numbers) else None
-
-
-def _gib(size: int) -> str:
-    return format_bytes(size, 2, unit="GiB")
 
 
 class Offloader:
@@ -160,7 +217,7 @@ class Offloader:
             return
         with self._model.loaded(layer_idx):
             yield
-        _return_freed_memory()
+        return_freed_memory()
 
     def save(self, layer_idx: int, inputs: list[Tensor]) -> None:
         """Keep a layer's inputs for the backward pass."""
@@ -195,7 +252,7 @@ class Offloader:
             ) from None
 
 
-def _return_freed_memory() -> None:
+def return_freed_memory() -> None:
     """Return freed heap to the system. glibc keeps it in fragments that the next layer cannot all use."""
     with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
