@@ -1,0 +1,112 @@
+"""What it costs to get the calibration samples, and the estimate of a run that starts by getting them."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from vllm_mixedq.planner.data.sample_size import SampleSize
+from vllm_mixedq.planner.data.self_generated import TextCache
+from vllm_mixedq.planner.data.text_model import PLAIN, Layout, activation_type, choose_layout, is_narrowed, refusal
+from vllm_mixedq.planner.model import file_hashes, memory
+from vllm_mixedq.planner.model.costs.estimate import RunEstimate, gib
+from vllm_mixedq.planner.model.costs.shapes import ModelShape
+from vllm_mixedq.planner.model.costs.work import DECODE_TOKENS, Step, Work
+from vllm_mixedq.planner.model.layerwise import Model
+
+# A tokenizer in memory, against its file.
+_TOKENIZER_GROWTH = 12
+# The code and the buffers of the libraries that a run is the first to call.
+_LIBRARY_BYTES = 60 << 20
+_CALLS_PER_LAYER = 100
+_CALLS_PER_MATRIX = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextCost:
+    """The cost of the samples. The memory that writing them takes is free again before they are used."""
+
+    seconds: float = 0
+    kept_bytes: int = 0
+    """What stays on the host for the rest of the run."""
+    host_bytes: int = 0
+    device_bytes: int = 0
+    fits: bool = True
+    notes: list[str] = field(default_factory=list)
+
+
+def text_cost(model: Model, shape: ModelShape, size: SampleSize, *, has_data: bool) -> TextCost:
+    """Return the cost of reading the samples, or else of writing those that are not cached."""
+    path = model.files.folder / "tokenizer.json"
+    tokenizer = _TOKENIZER_GROWTH * path.stat().st_size if path.is_file() else 0
+    if has_data:
+        return TextCost(kept_bytes=tokenizer)
+    free = memory.free_memory(model.device)
+    layout = choose_layout(model, shape, size.seq_length, free)
+    num_batches = len(range(0, size.num_samples, layout.batch_size))
+    if _is_hashed(model):
+        cache = TextCache(model, size, held_out=False)
+        if cache.best(layout):
+            return TextCost(kept_bytes=tokenizer)
+        num_batches = len(cache.missing(cache.read(layout.precision), layout.batch_size))
+    seconds = _writing_seconds(model, shape, layout, size.seq_length, num_batches)
+    note = f"the model first writes its own text {layout}"
+    return TextCost(
+        seconds=seconds,
+        kept_bytes=tokenizer,
+        host_bytes=layout.host_bytes,
+        device_bytes=max(layout.gpu_bytes, default=0),
+        fits=layout.fits,
+        notes=[note if layout.fits else refusal(model, layout, free)],
+    )
+
+
+def run_estimate(
+    model: Model, text: TextCost, work: Work, peaks: tuple[int, int | None], memory_mode: str | None = None
+) -> RunEstimate:
+    """Return the estimate of a run that gets its text and then does `work`, with `peaks` on the host and on a GPU."""
+    free, process = memory.free_memory(model.device), memory.process_bytes()
+    host, device = peaks
+    fits, notes = free.holds(host, device), list(text.notes)
+    if not fits:
+        on_gpu = f" and {gib(max(free.accelerators))} on a GPU" if free.accelerators else ""
+        notes.append(f"that is more than can be used: {gib(process + free.host)} on the host{on_gpu}")
+    return RunEstimate(
+        seconds=text.seconds + work.seconds(model.device, model.dtype),
+        host_bytes=process + _LIBRARY_BYTES + text.kept_bytes + max(host, text.host_bytes),
+        device_bytes=None if device is None else max(device, text.device_bytes),
+        memory_mode=memory_mode,
+        fits=fits and text.fits,
+        notes=tuple(notes),
+    )
+
+
+def _is_hashed(model: Model) -> bool:
+    """Return whether the model's cached text can be found without reading its weights. If not, it has none."""
+    large = (path for path in model.files.weight_files if path.stat().st_size >= file_hashes.MIN_REMEMBERED_BYTES)
+    return model.files.commit is not None or all(map(file_hashes._remembered, large))
+
+
+def _writing_seconds(model: Model, shape: ModelShape, layout: Layout, seq_length: int, num_batches: int) -> float:
+    main, host, steps = Work(), Work(), num_batches * (seq_length - 1)
+    tokens = layout.batch_size
+    for unit, places in layout.places.items():
+        is_packed = layout.precision is not PLAIN and (
+            unit.stored_bits < 16 or (is_narrowed(unit, layout.precision) and layout.precision.scheme is not None)
+        )
+        main[Step.DISK] += unit.stored_bytes
+        main[Step.RTN if is_packed else Step.ELEMENTWISE] += unit.num_weights
+        if unit.unit.matrices[0] is model.embedding and not model.is_tied:
+            continue
+        reached = unit.num_groups * (1 - (1 - unit.groups_per_token / unit.num_groups) ** tokens)
+        # A few tokens take a good part of the time of many, since the weight has to be read for them too.
+        counted_tokens = (2 * tokens * unit.groups_per_token + reached * DECODE_TOKENS) / 3
+        flops = 2 * steps * counted_tokens * unit.rows * unit.cols
+        share_on_host = places.count(None) / len(places) if layout.gpu_bytes else 0
+        host[Step.PACKED_DECODE if is_packed else Step.DECODE] += flops * share_on_host
+        main[Step.PACKED_DECODE if is_packed else Step.DECODE] += flops * (1 - share_on_host)
+        main[Step.CALL] += steps * reached * unit.group_size * _CALLS_PER_MATRIX
+    cached = sum(shape.cached_values(layer, seq_length // 2) for layer in shape.layers)
+    main[Step.ELEMENTWISE] += steps * tokens * (cached + 3 * shape.vocab_size)
+    main[Step.CALL] += steps * len(shape.layers) * _CALLS_PER_LAYER
+    seconds = main.seconds(model.device, activation_type(model, layout.precision))
+    return seconds + host.seconds(torch.device("cpu"), torch.float32)

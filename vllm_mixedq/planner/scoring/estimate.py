@@ -1,0 +1,150 @@
+"""The time and memory that scoring will take."""
+
+from collections.abc import Sequence
+
+from vllm_mixedq.planner.data.sample_size import SampleSize
+from vllm_mixedq.planner.data.text_cost import TextCost, run_estimate, text_cost
+from vllm_mixedq.planner.model import memory
+from vllm_mixedq.planner.model.costs.estimate import RunEstimate
+from vllm_mixedq.planner.model.costs.shapes import LayerShape, ModelShape, UnitShape
+from vllm_mixedq.planner.model.costs.work import Step, Work
+from vllm_mixedq.planner.model.layerwise import Model
+from vllm_mixedq.planner.scoring.scores import Change, InputChange, ScoreRequests, WeightChange
+from vllm_mixedq.planner.scoring.sensitivity import _SIGNED_SUMS, SAMPLED_ROWS
+
+
+def estimate_plan(model: Model, requests: ScoreRequests, size: SampleSize, *, mode: str, has_data: bool) -> RunEstimate:
+    """Return what `score` takes for these requests. A size with no samples stands for a strategy that reads no text."""
+    shape, has_gpu = ModelShape(model), model.device.type != "cpu"
+    if not requests:
+        return run_estimate(model, TextCost(), Work(), (0, 0 if has_gpu else None))
+    if not size.num_samples:
+        return _estimate_data_free(model, shape, requests)
+    needs, free = scoring_needs(model, requests, size, shape), memory.free_memory(model.device)
+    placement = memory.choose_placement(mode, needs, free, model.device.type)
+    work = _sweep_work(shape, requests, size, placement.mode)
+    text = text_cost(model, shape, size, has_data=has_data)
+    return run_estimate(model, text, work, needs.peaks(placement, has_gpu), placement.mode)
+
+
+def scoring_needs(
+    model: Model, requests: ScoreRequests, size: SampleSize, shape: ModelShape | None = None
+) -> memory.MemoryNeeds:
+    """Return the memory that scoring these requests by gradients takes."""
+    shape = shape or ModelShape(model)
+    predicting = {
+        layer.layer_idx: max(
+            (_predicting_bytes(unit, requests.get(unit.unit.name, ()), size) for unit in layer.units), default=0
+        )
+        for layer in shape.layers
+    }
+    return memory.memory_needs(
+        model,
+        size.num_samples * size.seq_length,
+        seq_length=size.seq_length,
+        with_input_gradients=_has_inputs(requests),
+        predicting=predicting,
+        shape=shape,
+    )
+
+
+def _has_inputs(requests: ScoreRequests) -> bool:
+    return any(isinstance(change, InputChange) for changes in requests.values() for change in changes)
+
+
+def _is_for_gptq(changes: Sequence[Change]) -> bool:
+    return any(isinstance(change, WeightChange) and change.rounding == "gptq" for change in changes)
+
+
+def _rounds_whole_matrices(change: Change) -> bool:
+    return isinstance(change, WeightChange) and (change.scheme.block[0] != 1 or change.scheme.global_scale)
+
+
+def _sampled_groups(unit: UnitShape) -> int:
+    """Return how many of a unit's groups have a row in the sample."""
+    return min(unit.num_groups, SAMPLED_ROWS)
+
+
+def _predicting_bytes(unit: UnitShape, changes: Sequence[Change], size: SampleSize) -> int:
+    """Return what `sensitivity.predict` takes beside the traces."""
+    if not changes:
+        return 0
+    sums = min(SAMPLED_ROWS, unit.rows * unit.num_groups) * (size.num_samples + _SIGNED_SUMS) * unit.cols
+    rounding = 1.25 * unit.num_weights / unit.num_matrices if any(map(_rounds_whole_matrices, changes)) else 0
+    values = sums + max(sums, rounding)
+    if _is_for_gptq(changes):
+        inputs = size.num_samples * size.seq_length * unit.cols * unit.groups_per_token / unit.num_groups
+        square = unit.cols**2
+        factoring = sums + inputs + max(inputs + 1.25 * square, 4 * square) - square
+        values = _sampled_groups(unit) * square + max(values, factoring)
+    return int(4 * values)
+
+
+def _sweep_work(shape: ModelShape, requests: ScoreRequests, size: SampleSize, mode: str) -> Work:
+    work, num_tokens = Work(), size.num_samples * size.seq_length
+    num_batches = -(-num_tokens // memory.TOKENS_PER_BATCH)
+    is_resident = mode in ("full", "multi_gpu")
+    for layer in (shape.outside, *shape.layers):
+        work.add_loading(layer, times=1 if is_resident else 2, from_disk=2 if mode == "offload" else 1)
+    work[Step.MATMUL] += 4 * num_tokens * shape.vocab_size * shape.hidden_size
+    work[Step.ELEMENTWISE] += 6 * num_tokens * shape.vocab_size
+    if mode == "offload":
+        work[Step.DISK] += 2 * 4 * num_tokens * shape.hidden_size * len(shape.layers)
+    lowest = next((layer.layer_idx or 0 for layer in shape.layers if _asked(layer, requests)), 0)
+    for layer_idx, layer in enumerate(shape.layers):
+        # A layer that is traced runs forward again, and then backward.
+        work.add_passes(shape, layer, size.seq_length, num_tokens, num_batches, 3.2 if layer_idx >= lowest else 1)
+        for unit in _asked(layer, requests):
+            _add_predicting(work, unit, requests[unit.unit.name], num_tokens, num_batches)
+    return work
+
+
+def _asked(layer: LayerShape, requests: ScoreRequests) -> list[UnitShape]:
+    return [unit for unit in layer.units if unit.unit.name in requests]
+
+
+def _add_predicting(work: Work, unit: UnitShape, changes: Sequence[Change], num_tokens: int, num_batches: int) -> None:
+    """Add the work of `sensitivity.predict`."""
+    routed, cols = num_tokens * unit.groups_per_token, unit.cols
+    work[Step.ELEMENTWISE] += routed * (unit.rows + cols * unit.group_size) + 4 * SAMPLED_ROWS * _SIGNED_SUMS * cols
+    work[Step.FLOAT32_MATMUL] += 4 * SAMPLED_ROWS * cols * routed / unit.num_groups
+    work[Step.CALL] += num_batches * (10 * unit.num_matrices + 50 * min(unit.num_matrices, SAMPLED_ROWS))
+    _add_rounding(work, unit, changes)
+    for change in changes:
+        if isinstance(change, InputChange):
+            work[Step.ELEMENTWISE] += 6 * routed * cols
+            work[Step.CALL] += 30 * num_batches * unit.num_groups
+        else:
+            work[Step.ELEMENTWISE] += SAMPLED_ROWS * _SIGNED_SUMS * cols / 8
+            if change.rounding == "gptq":
+                work[Step.FLOAT32_MATMUL] += 2 * max(SAMPLED_ROWS, 8 * _sampled_groups(unit)) * cols**2
+    if _is_for_gptq(changes):
+        groups = _sampled_groups(unit)
+        work.add_factoring(cols, routed / unit.num_groups, times=groups)
+        work[Step.FLOAT32_MATMUL] += groups * cols**3
+        work[Step.GATHER] += groups * 2 * cols**2
+
+
+def _add_rounding(work: Work, unit: UnitShape, changes: Sequence[Change]) -> None:
+    for change in changes:
+        if isinstance(change, WeightChange):
+            count = SAMPLED_ROWS * unit.cols
+            if _rounds_whole_matrices(change):
+                count = unit.num_weights * min(unit.num_matrices, SAMPLED_ROWS) // unit.num_matrices
+            work[Step.CLIP if change.rounding == "clip" else Step.RTN] += count
+            work[Step.DEQUANTIZE] += count
+            work[Step.CALL] += 40
+
+
+def _estimate_data_free(model: Model, shape: ModelShape, requests: ScoreRequests) -> RunEstimate:
+    work, peak, loading = Work(), 0, 0
+    for layer in shape.layers:
+        for unit in _asked(layer, requests):
+            work[Step.ELEMENTWISE] += unit.num_weights
+            _add_rounding(work, unit, requests[unit.unit.name])
+        if _asked(layer, requests):
+            work.add_loading(layer)
+            squares = 4 * max(unit.num_weights // unit.num_matrices for unit in layer.units)
+            peak = max(peak, layer.loaded_bytes(model.dtype.itemsize) + squares)
+            loading = max(loading, 2 * layer.loading_bytes())
+    return run_estimate(model, TextCost(), work, (peak, None) if model.device.type == "cpu" else (loading, peak))
