@@ -96,7 +96,7 @@ def index_folder(folder: Path, *, may_be_partial: bool = False) -> TensorIndex:
     files = sorted(folder.glob("*.safetensors"))
     if not files or not (folder / _INDEX).is_file():
         own = [file for file in files if not file.name.startswith(("consolidated", "adapter", "._"))]
-        return TensorIndex() if may_be_partial and "-of-" in str(own) else read_headers(own)
+        return TensorIndex() if may_be_partial and any("-of-" in file.name for file in own) else read_headers(own)
     weight_map = read_json(folder / _INDEX).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
         raise CheckpointError(f"{printable(str(folder / _INDEX))} has no `weight_map`. Download it again.")

@@ -14,6 +14,8 @@ from pathlib import Path
 
 from vllm_mixedq.checkpoints.model_files import read_json
 from vllm_mixedq.errors import CheckpointError, printable
+from vllm_mixedq.planner.export import model_card
+from vllm_mixedq.planner.model import side_files
 
 CONFIG = "config.json"
 RECIPE_FILE = "mixedq_recipe.yaml"
@@ -29,10 +31,10 @@ _FOUND_BY_NAME = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tiktoken.model", "tekken.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "chat_template.json"),
-    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
-    *("quant_config.json", "quantize_config.json", "quantization_config.json", "hf_quant_config.json"),
+    *(*side_files.PROCESSORS, *side_files.QUANTIZATION, *side_files.HEADS),
 )
-_NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+_FOUND_BY_PATTERN = ("additional_chat_templates/*.jinja", "tokenizer.model.v[0-9]*", *side_files.SENTENCE_TRANSFORMERS)
+_IN_A_MODULE = ("config.json", "model.safetensors", "pytorch_model.bin")
 
 
 def weight_files(folder: Path) -> set[Path]:
@@ -50,42 +52,64 @@ def weight_files(folder: Path) -> set[Path]:
 def loaded_files(folder: Path) -> set[Path]:
     """Return the files in `folder` that a loader would take as part of a model."""
     weights = weight_files(folder)
-    named = [*(folder / name for name in _FOUND_BY_NAME), *folder.glob(_NAMED_TEMPLATES)]
+    named = [folder / name for name in (*_FOUND_BY_NAME, *side_files.remote_code(folder))]
+    named += [path for pattern in _FOUND_BY_PATTERN for path in folder.glob(pattern)]
+    # A Transformer in a sub-folder is a model of its own, and may be the one that is being read.
+    modules = [path for path, kind in side_files.module_folders(folder).items() if kind != "Transformer"]
+    named += [folder / module / name for module in modules for name in _IN_A_MODULE]
     if any(path.name.startswith("consolidated") for path in weights):
         named.append(folder / "params.json")
-    return weights | {path for path in named if os.path.lexists(path) and not path.is_dir()}
+    return weights | {_own_entry(folder, path) for path in named if os.path.lexists(path) and not path.is_dir()}
 
 
 def in_the_way(folder: Path, names: Iterable[str]) -> set[Path]:
-    """Return what must leave `folder` before a model whose files have these names goes in."""
-    return loaded_files(folder) | {folder / name for name in names if os.path.lexists(folder / name)}
+    """Return what must leave `folder` before a model whose files have these relative paths goes in."""
+    taken = {_own_entry(folder, folder / name) for name in names}
+    leaving = loaded_files(folder) | set(filter(os.path.lexists, taken))
+    return {path for path in leaving if leaving.isdisjoint(path.parents)}
+
+
+def _own_entry(folder: Path, path: Path) -> Path:
+    """Return `path`, or the link or file that stands where one of its folders should. We never reach through a link."""
+    parents = (folder / parent for parent in reversed(path.relative_to(folder).parents[:-1]))
+    return next((parent for parent in parents if parent.is_symlink() or parent.is_file()), path)
 
 
 def replace_model(folder: Path, new_model: Path) -> list[str]:
     """Move the files of `new_model` into `folder`, delete the model that was there, and return any warnings.
 
-    A file that is in the way and is not plainly the old model's is renamed. After an OSError, both folders are as they
-    were.
+    A file that is in the way and is not plainly the old model's is renamed, but the user's README keeps its name. After
+    an OSError, both folders are as they were.
     """
-    new_files = sorted(new_model.iterdir(), key=lambda path: path.name == CONFIG)
+    arriving = {path: path.relative_to(new_model).as_posix() for path in new_model.rglob("*") if not path.is_dir()}
     old_model = loaded_files(folder) if weight_files(folder) else set()
+    old_cards = {path for name in model_card.NAMES if model_card.is_ours(path := folder / name)}
+    old_model |= set(filter(model_card.is_unedited, old_cards))
     replaced = folder / f"mixedq-replaced-{uuid.uuid4().hex[:8]}"
     moves, warnings = [], []
+    readme, card = folder / model_card.README, new_model / model_card.README
+    if card in arriving and os.path.lexists(readme) and readme not in old_cards:
+        arriving[card] = model_card.BESIDE_A_README
+        warnings.append(f"{printable(str(readme))} is kept, and the model card is {model_card.BESIDE_A_README}.")
     # The config leaves first and arrives last, so a mix of the two models never loads.
-    leaving = sorted(in_the_way(folder, (path.name for path in new_files)), key=lambda path: path.name != CONFIG)
+    leaving = sorted(
+        in_the_way(folder, arriving.values()) | old_cards, key=lambda path: (path != folder / CONFIG, path)
+    )
     for old in leaving:
-        if old in old_model or _is_copy(old, new_model / old.name):
+        if old in old_model or _is_copy(old, new_model / old.relative_to(folder)):
             moves.append((old, replaced / old.relative_to(folder)))
         else:
             kept = _unused_name(old)
             moves.append((old, kept))
             warnings.append(f"{printable(str(old))} was in the way, and is kept as {printable(kept.name)}.")
-    moves += [(new, folder / new.name) for new in new_files]
+    moves += [(new, folder / arriving[new]) for new in sorted(arriving, key=lambda path: arriving[path] == CONFIG)]
     with _signals_deferred():
         _move_all_or_none(moves)
         shutil.rmtree(replaced, ignore_errors=True)
-        with contextlib.suppress(OSError):
-            new_model.rmdir()
+        shutil.rmtree(new_model, ignore_errors=True)
+        for parent in (folder / parent for old in leaving for parent in old.relative_to(folder).parents[:-1]):
+            with contextlib.suppress(OSError):  # it holds the new model's files, or the user's
+                parent.rmdir()
     if replaced.exists():
         warnings.append(f"the old model could not be deleted. It is in {printable(str(replaced))}.")
     return warnings

@@ -82,7 +82,8 @@ def sampled_weights_fingerprint(files: ModelFiles) -> str:
 
 
 def _settings_files(files: ModelFiles) -> set[Path]:
-    return side_files.matching(files.folder, [*_SETTINGS, *([side_files.CODE] if files.trust_remote_code else [])])
+    code = {files.folder / name for name in side_files.remote_code(files.folder)} if files.trust_remote_code else ()
+    return side_files.matching(files.folder, _SETTINGS) | set(filter(os.path.isfile, code))
 
 
 def _hashes(files: ModelFiles, others: Iterable[Path]) -> dict[str, str]:
