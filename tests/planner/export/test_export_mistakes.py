@@ -42,7 +42,7 @@ def test_a_mistake_is_named_and_writes_nothing(dense, tmp_path, recipe, options,
 def test_models_that_the_format_cannot_hold(tmp_path):
     split = {"fused": "split", "dynamic": {"+:.*v_proj": {"weight": "int4_g32"}}}
     for source, recipe, message in [
-        (write_model(tmp_path / "gpt2", "gpt2"), "int4_g32", "transposed"),
+        (write_model(tmp_path / "gpt2", "gpt2"), "fp8_channel", "transposed"),
         (write_model(tmp_path / "phi3", "phi3"), split, "one tensor on disk"),
         (CHECKPOINTS / "gptq_int4_act_order", "stored", "act-order"),
     ]:

@@ -30,7 +30,7 @@ def layer_by_layer(model, token_ids):
         batch = model.start(torch.tensor([token_ids]))
     for layer_idx in range(len(model.layers)):
         with model.loaded(layer_idx):
-            batch.hidden = model.run(layer_idx, batch)
+            batch = model.advance(layer_idx, batch)
     with model.loaded(None):
         return model.logits(batch.hidden[0]).log_softmax(-1).cpu()
 

@@ -18,8 +18,9 @@ from vllm_mixedq.numerics import codes, gptq
 from vllm_mixedq.numerics.weights import dequantize
 from vllm_mixedq.planner.export.rounding import InputGroup, RoundedLayer, groups_of, round_group, to_round
 from vllm_mixedq.planner.export.tracing import LayerTrace, can_fold, trace_layer, watching_stream
+from vllm_mixedq.planner.model.calls import SampleBatch
 from vllm_mixedq.planner.model.forward import require_finite_states
-from vllm_mixedq.planner.model.layerwise import Model, SampleBatch
+from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.planner.model.modules import InputRounding, Matrix
 from vllm_mixedq.planner.model.units import MatrixPlans, Unit
 from vllm_mixedq.recipes.plans import ShardPlan
@@ -57,7 +58,7 @@ class Calibrator:
         self._fit, self._fold, self._kv_scales = fit, fold, kv_scales
         with model.loaded(None):
             self._reference, self._probe = model.start(tokens), model.start(tokens[:1, :_PROBE_TOKENS])
-        self._hidden = self._reference.hidden
+        self._quantized = self._reference
         self.unreached: list[str] = []
         """Matrices that no token passed through, which GPTQ leaves to the caller."""
 
@@ -68,19 +69,18 @@ class Calibrator:
         with model.loaded(layer_idx):
             has_kv = self._kv_scales and attention_of(model, layer_idx) is not None
             trace, output = trace_layer(model, layer_idx, self._reference, has_kv)
-            require_finite_states(model, output, f"decoder layer {layer_idx}")
+            require_finite_states(model, output.hidden, f"decoder layer {layer_idx}")
             self._add_static_scales(layer_idx, trace, done, has_kv)
             if self._fit:
                 sources = self._fold_sources(layer_idx, trace) if self._fold else {}
-                self._hidden = _LayerFit(model, self._plans, trace, sources, done).run(
-                    layer_idx, self._reference, self._hidden
-                )
-                require_finite_states(model, self._hidden, f"the quantized decoder layer {layer_idx}")
+                self._probe = model.advance(layer_idx, self._probe) if self._fold else self._probe
+                self._quantized = _LayerFit(model, self._plans, trace, sources, done).run(layer_idx, self._quantized)
+                require_finite_states(model, self._quantized.hidden, f"the quantized decoder layer {layer_idx}")
                 wanted = (
                     matrix for unit in model.units_in(layer_idx) for matrix in to_round(unit.matrices, self._plans)
                 )
                 self.unreached += [matrix.name for matrix in wanted if matrix not in done.weights]
-        self._reference.hidden = output
+        self._reference = output
         return done
 
     def _add_static_scales(self, layer_idx: int, trace: LayerTrace, done: RoundedLayer, has_kv: bool) -> None:
@@ -109,6 +109,10 @@ class Calibrator:
         plans, sources, previous = self._plans, {}, None
         for unit in trace.inputs:
             source = trace.norms.get(unit)
+            # Another reader of the norm may leave the short probe's output alone, as a sparse attention's indexer does.
+            if source is not None and list(trace.norms.values()).count(source) > 1:
+                previous = unit
+                continue
             if source is None and previous is not None and len(previous.matrices) == 2:
                 up = plans[previous.matrices[1]][0]
                 has_row_scales = up.weight and up.weight.block[0] == 1 and up.weight.scale in (Scale.HALF, Scale.FP32)
@@ -133,9 +137,9 @@ class _LayerFit:
         self._model, self._plans, self._trace, self._sources, self._done = model, plans, trace, sources, done
         self._states: list[Tensor] = []
 
-    def run(self, layer_idx: int, batch: SampleBatch, hidden: Tensor) -> Tensor:
+    def run(self, layer_idx: int, batch: SampleBatch) -> SampleBatch:
         model = self._model
-        with contextlib.ExitStack() as hooks, watching_stream(model.layers[layer_idx], hidden, self._states):
+        with contextlib.ExitStack() as hooks, watching_stream(model.layers[layer_idx], batch.hidden, self._states):
             for unit in model.units_in(layer_idx):
                 for matrix in unit.matrices:
                     # A scale that the checkpoint stores is not at hand, and that input is left unrounded here.
@@ -146,7 +150,7 @@ class _LayerFit:
                     hook = functools.partial(self._reached, unit, group)
                     for matrix in group:
                         hooks.enter_context(matrix.register_forward_pre_hook(hook))
-            return model.run(layer_idx, batch, hidden)
+            return model.advance(layer_idx, batch)
 
     def _reached(self, unit: Unit, group: InputGroup, first: Any, arguments: tuple[Tensor]) -> None:
         """Refit and round a group, as a forward pre-hook of its first matrix to run."""
@@ -206,8 +210,7 @@ class _LayerFit:
             scales = (rounded.scales / factors[:, None]).to(rounded.scales.dtype)
             self._done.weights[source] = replace(rounded, scales=scales)
             return factors
-        name = next(f"{path}.weight" for path, module in self._model.network.named_modules() if module is source)
-        if name not in self._model.files.tensors:
+        if (name := self._model.weight_name(source)) is None:
             return torch.ones_like(factors)
         stored = self._model.files.read(name).to(factors.device)
         folded = (stored / factors).to(stored.dtype)

@@ -1,6 +1,6 @@
 """What cannot be exported."""
 
-from vllm_mixedq.checkpoints.formats.compressed_tensors_writer import why_not_exportable
+from vllm_mixedq.checkpoints.formats.compressed_tensors_writer import format_of, why_not_exportable
 from vllm_mixedq.checkpoints.storage import why_not_16_bit
 from vllm_mixedq.errors import RecipeError, UnsupportedError, quoted
 from vllm_mixedq.planner.export import portability
@@ -8,8 +8,9 @@ from vllm_mixedq.planner.export.calibration import needs_input_scale
 from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.planner.model.modules import Matrix
 from vllm_mixedq.planner.model.units import MatrixPlans, Unit
-from vllm_mixedq.planner.model.weights import stored_module
+from vllm_mixedq.planner.model.weights import stored_matrix
 from vllm_mixedq.schemes.names import name_of
+from vllm_mixedq.schemes.schema import ActivationScheme, WeightScheme
 
 
 def schemes_of(matrix: Matrix, plans: MatrixPlans) -> portability.Schemes:
@@ -19,6 +20,13 @@ def schemes_of(matrix: Matrix, plans: MatrixPlans) -> portability.Schemes:
 def shares_one_table(model: Model, plans: MatrixPlans) -> bool:
     """Return whether a tied head is written as the embedding. One with a scheme of its own is written separately."""
     return model.is_tied and plans[model.head][0].weight in (None, plans[model.embedding][0].weight)
+
+
+def why_not_transposed(weight: WeightScheme, input: ActivationScheme | None) -> str | None:
+    """Return why a layer that the model stores transposed, as GPT-2 does, cannot be exported in this scheme."""
+    if "pack-quantized" in format_of(weight, input):
+        return None
+    return "the model stores it transposed, and vLLM would transpose codes that are not packed"
 
 
 def require_exportable(model: Model, plans: MatrixPlans, recipe_name: str) -> None:
@@ -46,12 +54,12 @@ def _why_not(model: Model, unit: Unit, matrix: Matrix, plans: MatrixPlans) -> st
         return "it is one tensor on disk, and `fused: split` gives its shards different schemes"
     if plan.weight is None:
         return None
-    if matrix.source.is_transposed:
-        return "the model stores it transposed, and the format holds only linear layers"
+    if unit.is_transposed and (reason := why_not_transposed(plan.weight, plan.input)):
+        return reason
     if unit.layer_idx is None and needs_input_scale(plan):
         return "input scales are calibrated only inside the decoder layers"
     if plan.storage and plan.is_as_stored and any(slot.role == "column_groups" for slot in plan.storage.specs):
-        stored = stored_module(model.files, matrix, plan.storage, model.device).weight()
+        stored = stored_matrix(model.files, matrix, plan.storage, model.device).weight()
         if stored.column_order is not None:
             return "its groups are stored out of order (act-order)"
     return why_not_exportable(plan.weight, plan.input)

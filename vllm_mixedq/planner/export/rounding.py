@@ -69,7 +69,7 @@ def round_the_rest(
         for matrix in unit.matrices:
             plan = plans[matrix][0]
             if plan.storage and (plan.is_as_stored or plan.uses_stored_input_scale):
-                stored = weights.stored_module(model.files, matrix, plan.storage, model.device)
+                stored = weights.stored_matrix(model.files, matrix, plan.storage, model.device)
                 if plan.is_as_stored:
                     done.weights[matrix] = stored.weight()
                 if plan.uses_stored_input_scale:

@@ -110,8 +110,12 @@ def quantize(
             tokens = load_samples(source, data, sample_size)
             calibrator = Calibrator(source, plans, tokens, fit=is_gptq, fold=fold, kv_scales=kv_scales)
         writer = CheckpointWriter(source, plans, out)
-        for layer_idx in with_progress([*range(len(source.layers)), None], "Quantizing"):
-            done = calibrator.advance(layer_idx) if calibrator and layer_idx is not None else RoundedLayer()
+        for layer_idx in with_progress([*range(len(source.layers) + source.num_draft_layers), None], "Quantizing"):
+            done = (
+                calibrator.advance(layer_idx)
+                if calibrator and layer_idx in range(len(source.layers))
+                else RoundedLayer()
+            )
             round_the_rest(source, layer_idx, plans, "clip" if rounding == "gptq" else rounding, done)
             writer.add(layer_idx, done)
         writer.finish(kv_scales)

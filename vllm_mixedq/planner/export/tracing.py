@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vllm_mixedq.planner.model.layerwise import Model, SampleBatch
+from vllm_mixedq.planner.model.calls import SampleBatch
+from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.planner.model.modules import Matrix
 from vllm_mixedq.planner.model.units import Unit
 
@@ -65,8 +66,8 @@ def watching_stream(layer: nn.Module, hidden: Tensor, states: list[Tensor]) -> I
         yield
 
 
-def trace_layer(model: Model, layer_idx: int, batch: SampleBatch, with_kv: bool) -> tuple[LayerTrace, Tensor]:
-    """Run a loaded layer on the batch, and return its trace and its output."""
+def trace_layer(model: Model, layer_idx: int, batch: SampleBatch, with_kv: bool) -> tuple[LayerTrace, SampleBatch]:
+    """Run a loaded layer on the batch, and return its trace and the batch after it."""
     trace = LayerTrace()
     units = {matrix: unit for unit in model.units_in(layer_idx) for matrix in unit.matrices}
     normed: list[tuple[nn.Module, Tensor]] = []
@@ -82,24 +83,25 @@ def trace_layer(model: Model, layer_idx: int, batch: SampleBatch, with_kv: bool)
             if len(unit.matrices) == 1 and output.shape == batch.hidden.shape:
                 samples[unit] = len(trace.states) - 1, output.flatten(0, -2)[:_SAMPLE_TOKENS].clone()
 
-    if with_kv:
-        args, kwargs = batch.calls[layer_idx]
+    calls = batch.calls
+    if with_kv and (call := calls[layer_idx]):
+        args, kwargs = call
         caches = {name: _CacheStandIn(trace) for name in _CACHE_NAMES if name in kwargs}
-        batch = replace(batch, calls=[(args, kwargs | caches)] * len(batch.calls))
+        calls = [(args, kwargs | caches)] * len(calls)
     layer = model.layers[layer_idx]
     with contextlib.ExitStack() as hooks, watching_stream(layer, batch.hidden, trace.states):
         for matrix in units:
             hooks.enter_context(matrix.register_forward_hook(note))
         for norm in _norms(layer):
             hooks.enter_context(norm.register_forward_hook(lambda norm, _, result: normed.append((norm, result))))
-        output = model.run(layer_idx, batch)
-    trace.states.append(output.flatten(0, -2))
+        after = model.advance(layer_idx, replace(batch, calls=calls))
+    trace.states.append(after.hidden.flatten(0, -2))
     for unit, (state, y) in samples.items():
         change = trace.states[state + 1][:_SAMPLE_TOKENS] - trace.states[state][:_SAMPLE_TOKENS]
         multiplier = ((change * y).sum(1) / y.square().sum(1)).median()
         if ((change - multiplier * y).norm(dim=1) / change.norm(dim=1)).median() < 1e-3:
             trace.additions[unit] = state, multiplier.item()
-    return trace, output
+    return trace, replace(after, calls=batch.calls)
 
 
 def can_fold(model: Model, layer_idx: int, probe: SampleBatch, source: nn.Module, unit: Unit) -> bool:
@@ -117,5 +119,5 @@ def can_fold(model: Model, layer_idx: int, probe: SampleBatch, source: nn.Module
         weight.div_(step[:, None] if isinstance(source, Matrix) else step)
         for matrix in unit.matrices:
             matrix.weight.mul_(step)
-        outputs.append(model.run(layer_idx, probe))
+        outputs.append(model.advance(layer_idx, probe).hidden)
     return bool(((outputs[0] - outputs[1]).norm(dim=-1) <= 1e-6 * outputs[1].norm(dim=-1)).all())

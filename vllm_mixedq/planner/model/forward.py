@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from vllm_mixedq.errors import CheckpointError, quoted
-from vllm_mixedq.planner.model.layerwise import Model, SampleBatch
+from vllm_mixedq.planner.model.calls import SampleBatch
+from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.utils.progress import with_progress
 
 _TOKENS_PER_BATCH = 1024
@@ -28,15 +29,20 @@ def require_finite_states(model: Model, values: Tensor, where: str) -> None:
         )
 
 
+def advance_all(model: Model, layer_idx: int, batches: list[SampleBatch]) -> None:
+    """Replace each batch with what a loaded layer makes of it."""
+    for number, batch in enumerate(batches):
+        batches[number] = model.advance(layer_idx, batch)
+        require_finite_states(model, batches[number].hidden, f"decoder layer {layer_idx}")
+
+
 @torch.no_grad()
 def last_hidden_states(model: Model, tokens: Tensor, label: str) -> Tensor:
     """Return the last decoder layer's output for each sample, holding one layer at a time."""
     batches = start_batches(model, tokens)
     for layer_idx in with_progress(range(len(model.layers)), label):
         with model.loaded(layer_idx):
-            for batch in batches:
-                batch.hidden = model.run(layer_idx, batch)
-                require_finite_states(model, batch.hidden, f"decoder layer {layer_idx}")
+            advance_all(model, layer_idx, batches)
     return torch.cat([batch.hidden for batch in batches])
 
 

@@ -2,21 +2,21 @@
 
 import contextlib
 import functools
-import math
 import os
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
-from vllm_mixedq.checkpoints import roles
 from vllm_mixedq.checkpoints.checkpoint import DAMAGED
+from vllm_mixedq.checkpoints.storage import why_not_16_bit
 from vllm_mixedq.errors import CheckpointError, quoted
 from vllm_mixedq.numerics.quantizer import require_finite
+from vllm_mixedq.numerics.stored import info_of
 from vllm_mixedq.planner.model import weights
+from vllm_mixedq.planner.model.architecture import is_in_tower
+from vllm_mixedq.planner.model.calls import LayerCalls, SampleBatch, UntraceableError
 from vllm_mixedq.planner.model.files import ModelFiles
 from vllm_mixedq.planner.model.modules import InputRounding, Matrix
 from vllm_mixedq.planner.model.outline import Outline, UnitOutline
@@ -28,19 +28,7 @@ from vllm_mixedq.schemes.kernel_support import Machine
 from vllm_mixedq.schemes.targets import CPU, Target
 from vllm_mixedq.utils import extras
 
-_Call = tuple[tuple[Any, ...], dict[str, Any]]
 _WEIGHTS_AS_STORED = Recipe(defaults=Settings("stored", InputChoice((None,), True)), fused="split")
-
-
-@dataclass
-class SampleBatch:
-    """Calibration samples on their way through the decoder layers."""
-
-    tokens: Tensor
-    hidden: Tensor
-    """`[samples, tokens, hidden size]`. It starts as the first layer's input."""
-    calls: list[_Call]
-    """What else the model passes to each layer: masks, positions and the like."""
 
 
 def default_device() -> torch.device:
@@ -66,30 +54,52 @@ class Model:
         self._skeleton = skeleton = Skeleton(self.files, dtype)
         self.network, self.config, self.layers = skeleton.network, skeleton.config, skeleton.layers
         self.embedding, self.head, self.is_tied = skeleton.embedding, skeleton.head, skeleton.is_tied
+        self.has_head = skeleton.has_head
+        """Without one, `head` is in no unit, and projects on to the embedding as it is stored."""
         self.units: list[Unit] = skeleton.units
+        self._units_by_layer: dict[int | None, list[Unit]] = defaultdict(list)
+        for unit in self.units:
+            self._units_by_layer[unit.layer_idx].append(unit)
+        self.num_draft_layers = len({unit.layer_idx for unit in self.units if unit.is_draft})
         self.stored: MatrixPlans = self.resolve(self.resolver(_WEIGHTS_AS_STORED, CPU))
         """Plans that leave every weight as it is stored, and quantize no input."""
         self.plans: MatrixPlans = self.stored
         """What `load` applies."""
         self._devices: dict[int | None, torch.device] = {}
-        self._returns_tuples = False
+        self._calls = LayerCalls(self.network if self.has_head else self.network.base_model, self.layers)
+        self._outside = self._language_modules()
 
     def units_in(self, layer_idx: int | None) -> list[Unit]:
-        return [unit for unit in self.units if unit.layer_idx == layer_idx]
+        return self._units_by_layer.get(layer_idx, [])
 
     def outline(self) -> Outline:
         """Return the model's units and sizes, without its modules."""
-        units = [UnitOutline(unit.name, unit.layer_idx, unit.layer) for unit in self.units]
-        others = sum(parameter.numel() for parameter in self.network.parameters())
-        # Transformers builds a multimodal model's language part alone, and vLLM its towers too.
-        keys = {name: key for key, name in self._skeleton.on_disk.items()}
-        built = self.network.state_dict().keys()
-        unbuilt = (
-            info for name, info in self.files.tensors.items() if _is_in_tower(name) and keys.get(name) not in built
-        )
-        others += sum(math.prod(info.shape) for info in unbuilt)
+        units = [
+            UnitOutline(unit.name, unit.layer_idx, unit.layer, is_draft=unit.is_draft, is_transposed=unit.is_transposed)
+            for unit in self.units
+        ]
         active = getattr(self.config, "num_experts_per_tok", None) or 0
-        return Outline(units, 2 * others, self.is_tied, self._skeleton.served_dtype, active)
+        return Outline(units, 2 * self._skeleton.num_other_weights(), self.is_tied, self._skeleton.served_dtype, active)
+
+    def warnings(self) -> list[str]:
+        """Return what a user should know of how this model is run."""
+        found = []
+        if unplanned := self._skeleton.unplanned():
+            found.append(
+                f"{len(unplanned)} matrices, such as {quoted(unplanned[0])}, are not linear layers or experts of a "
+                "decoder layer. plan, quantize and eval leave them unquantized."
+            )
+        if not self.has_head:
+            found.append(
+                "the model has no output head, so its embedding stands in for one. KL then measures the change in its "
+                "last hidden states, and perplexity means nothing."
+            )
+        return found
+
+    def weight_name(self, module: nn.Module) -> str | None:
+        """Return the name on disk of a module's weight, if it is stored as the module holds it."""
+        key = next(f"{path}.weight" for path, other in self.network.named_modules() if other is module)
+        return None if self._skeleton.names.is_converted(key) else self._skeleton.names.tensors.get(key)
 
     def resolver(self, recipe: Recipe, target: Target, *, for_export: bool = False) -> Resolver:
         return Resolver(
@@ -101,18 +111,14 @@ class Model:
 
     def read(self, matrix: Matrix, device: torch.device | None = None) -> Tensor:
         """Return the `[N, K]` weight on disk: in its own type, or in float32 if it is quantized there."""
-        owner = self.embedding if matrix is self.head and self.is_tied else matrix
+        owner = self.embedding if matrix is self.head and (self.is_tied or not self.has_head) else matrix
         return weights.read_weight(self.files, owner, self.stored[owner][0].storage, device or self.device)
 
     def load(self, layer_idx: int | None, device: torch.device | None = None) -> None:
         """Read a layer's weights, and quantize them as `plans` says."""
         device = self._devices[layer_idx] = device or self.device
         for path, module in self._modules(layer_idx):
-            stored = [name for name in module._buffers if f"{path}.{name}" in self._skeleton.on_disk]
-            for name, old in (*module._parameters.items(), *module._buffers.items()):
-                if old is not None:
-                    is_read = name in module._parameters or name in stored
-                    _put(module, name, (self._read_other(f"{path}.{name}", old) if is_read else old).to(device))
+            self._load_module(path, module, device)
         for unit in self.units_in(layer_idx):
             for matrix in unit.matrices:
                 if matrix is self.head and self._shares_the_embedding():
@@ -120,7 +126,18 @@ class Model:
                 else:
                     matrix.weight = weights.served_weight(self.read(matrix, device), self.plans[matrix]).to(self.dtype)
             self._set_inputs(unit, device)
+        if layer_idx is None and not self.has_head:
+            is_as_stored = self.plans[self.embedding][0].is_as_stored
+            self.head.weight = self.embedding.weight if is_as_stored else self.read(self.head, device).to(self.dtype)
         self._skeleton.embedding_module.weight = self.embedding.weight
+
+    def _load_module(self, path: str, module: nn.Module, device: torch.device) -> None:
+        """Read a module's own tensors, other than a `Matrix`'s weight."""
+        for name, old in (*module._parameters.items(), *module._buffers.items()):
+            if old is not None:
+                key, names = f"{path}.{name}".removeprefix("."), self._skeleton.names
+                is_read = name in module._parameters or key in names.tensors or names.is_converted(key)
+                _put(module, name, (self._read_other(key, old) if is_read else old).to(device))
 
     def _shares_the_embedding(self) -> bool:
         (head,), (embedding,) = self.plans[self.head], self.plans[self.embedding]
@@ -133,7 +150,8 @@ class Model:
                 if old is not None and (device.type != "meta" or name in module._parameters):
                     _put(module, name, old.to(device))
         is_shared = self.head.weight is self.embedding.weight
-        for matrix in (matrix for unit in self.units_in(layer_idx) for matrix in unit.matrices):
+        matrices = [matrix for unit in self.units_in(layer_idx) for matrix in unit.matrices]
+        for matrix in [self.embedding, self.head] if layer_idx is None else matrices:
             matrix.weight = self.embedding.weight if is_shared and matrix is self.head else matrix.weight.to(device)
         self._skeleton.embedding_module.weight = self.embedding.weight
         self._devices[layer_idx] = device
@@ -164,67 +182,62 @@ class Model:
     @torch.no_grad()
     def start(self, tokens: Tensor) -> SampleBatch:
         """Embed `[samples, tokens]` ids, and record each decoder layer's arguments. Layer None must be loaded."""
-        tokens = tokens.to(self._devices[None])
-        for returns_tuples in (self._returns_tuples, not self._returns_tuples):
-            self._returns_tuples = returns_tuples
-            seen: list[tuple[Tensor, _Call]] = []
-            with contextlib.suppress(ValueError, TypeError, IndexError, AttributeError, RuntimeError):
-                self._without_layers(tokens, functools.partial(_record, seen), self.network.base_model)
-                if len(seen) == len(self.layers) and all(hidden is seen[0][0] for hidden, _ in seen):
-                    return SampleBatch(tokens, seen[0][0], [call for _, call in seen])
-        # An error that has nothing to do with the layers, such as a lack of memory, is raised as it is.
-        self._without_layers(tokens, lambda hidden, call: hidden, self.network.base_model)
-        raise self._skeleton.unsupported("it changes its hidden states between layers")
+        with self._tracing():
+            return self._calls.start(tokens.to(self._devices[None]))
 
-    def run(self, layer_idx: int, batch: SampleBatch, hidden: Tensor | None = None) -> Tensor:
-        """Return a loaded layer's output for `hidden`, which is by default the batch's own."""
-        device = self._devices[layer_idx]
-        call = batch.calls[layer_idx]
-        args, kwargs = call if device == batch.tokens.device else tree_map_only(Tensor, lambda t: t.to(device), call)
-        result = self.layers[layer_idx]((batch.hidden if hidden is None else hidden).to(device), *args, **kwargs)
-        return result if isinstance(result, Tensor) else result[0]
+    def advance(self, layer_idx: int, batch: SampleBatch) -> SampleBatch:
+        """Return the batch after a loaded layer."""
+        return self._calls.advance(layer_idx, batch, self._devices[layer_idx])
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Return the logits for the last decoder layer's `[tokens, hidden size]` output. Layer None must be loaded."""
-        hidden = hidden.to(self._devices[None])[:, None]
-        tokens = hidden.new_zeros(hidden.shape[:2], dtype=torch.long)
-        return self._without_layers(tokens, lambda _, call: hidden, self.network).logits[:, 0]
+        """Return the logits for the last decoder layer's `[tokens, ...]` output. Layer None must be loaded."""
+        with self._tracing():
+            result = self._calls.finish(hidden.to(self._devices[None]))
+        if not self.has_head and result.shape[-1] != self.head.cols:
+            raise self._skeleton.unsupported("it has no output head, and its embedding is of another width")
+        return result if self.has_head else self.head(result)
 
-    def _without_layers(self, tokens: Tensor, stand_in: Callable[[Tensor, _Call], Tensor], network: Any) -> Any:
-        """Run `network` with `stand_in` in place of each decoder layer.
-
-        The model's own code around the layers knows their masks and the logits' scaling.
-        """
-
-        def forward(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-            result = stand_in(hidden_states, (args, kwargs))
-            return (result, None) if self._returns_tuples else result
-
-        for layer in self.layers:
-            layer.forward = forward
+    @contextlib.contextmanager
+    def _tracing(self) -> Iterator[None]:
         try:
-            return network(input_ids=tokens, use_cache=False)
-        finally:
-            for layer in self.layers:
-                del layer.forward
+            yield
+        except UntraceableError as failure:
+            raise self._skeleton.unsupported(str(failure)) from None
 
-    def _modules(self, layer_idx: int | None) -> list[tuple[str, nn.Module]]:
-        prefix = self._skeleton.prefix
-        if layer_idx is not None:
-            return list(self.layers[layer_idx].named_modules(prefix=f"{prefix}.{layer_idx}"))
-        outside = self.network.named_modules(memo={self.layers})
-        return [(path, module) for path, module in outside if not _is_in_tower(path)]
+    def _language_modules(self) -> dict[str, nn.Module]:
+        """Return the modules around the decoder layers. Any other, such as a tower's, joins them if text calls it."""
+        decoder = self._skeleton.prefix.rpartition(".")[0]
+        found = {}
+        for path, module in self.network.named_modules(memo={self.layers}):
+            is_related = f"{path}.".startswith(f"{decoder}.") or f"{decoder}.".startswith(f"{path}.")
+            if (is_related or not path or module is self.head) and not is_in_tower(path):
+                found[path] = module
+            elif module._parameters or module._buffers:
+                module.register_forward_pre_hook(functools.partial(self._load_when_called, path))
+        return found
+
+    def _load_when_called(self, path: str, module: nn.Module, _: object) -> None:
+        if path not in self._outside:
+            self._load_module(path, module, self._devices[None])
+            self._outside[path] = module
+
+    def _modules(self, layer_idx: int | None) -> Iterable[tuple[str, nn.Module]]:
+        if layer_idx is None:
+            return self._outside.items()
+        return self.layers[layer_idx].named_modules(prefix=f"{self._skeleton.prefix}.{layer_idx}")
 
     def _read_other(self, key: str, like: Tensor) -> Tensor:
         """Read a tensor that is not one of the matrices, such as a norm or a bias."""
-        name = self._skeleton.on_disk.get(key.removeprefix("."))
-        if name is None:
-            raise self._skeleton.missing(key)
-        tensor = self.files.read(name)
+        names = self._skeleton.names
+        if names.is_converted(key):
+            name, tensor = names.sources(key)[0], names.convert(key, self._read_in_floats)
+        elif key in names.tensors:
+            name, tensor = names.tensors[key], self._read_in_floats(names.tensors[key])
+        else:
+            raise names.missing(key)
         if tensor.shape != like.shape or (like.is_floating_point() and tensor.element_size() < 2):
-            info = self.files.tensors[name]
             raise CheckpointError(
-                f"{quoted(name)} is {info.dtype} {list(info.shape)}, where the model has 16-bit "
+                f"{quoted(name)} is {info_of(tensor).dtype} {list(tensor.shape)}, where the model has 16-bit "
                 f"{list(like.shape)}. {DAMAGED}"
             )
         if tensor.is_floating_point() and isinstance(like, nn.Parameter):
@@ -232,10 +245,15 @@ class Model:
             return tensor.to(self.dtype if key.endswith(".bias") else like.dtype)
         return tensor.to(like.dtype)
 
+    def _read_in_floats(self, name: str) -> Tensor:
+        module, _, leaf = name.rpartition(".")
+        is_quantized = leaf == "weight" and why_not_16_bit(module, self.files.checkpoint.tensors.modules[module])
+        return weights.dequantized(self.files, module) if is_quantized else self.files.read(name)
+
     def _set_inputs(self, unit: Unit, device: torch.device) -> None:
         """Tell each of a unit's matrices how its activations are quantized."""
         scales = [
-            weights.stored_module(self.files, matrix, plan.storage, device).input_scale()
+            weights.stored_matrix(self.files, matrix, plan.storage, device).input_scale()
             for matrix in unit.matrices
             for plan in self.plans[matrix][:1]
             if plan.storage and plan.uses_stored_input_scale
@@ -251,16 +269,6 @@ class Model:
             ]
             is_alike = len({(part.scheme, part.hadamard_block) for part in parts}) == 1
             matrix.inputs = (parts[0]._replace(rows=matrix.rows),) if is_alike else tuple(parts)
-
-
-def _is_in_tower(path: str) -> bool:
-    protection = roles.protection_of(path)
-    return protection is not None and protection.kind is roles.LayerKind.TOWER
-
-
-def _record(seen: list[tuple[Tensor, _Call]], hidden: Tensor, call: _Call) -> Tensor:
-    seen.append((hidden, call))
-    return hidden
 
 
 def _put(module: nn.Module, name: str, tensor: Tensor) -> None:

@@ -24,7 +24,7 @@ class TensorSource:
     expert: int | None = None
     """Its place in a tensor that stacks a layer's experts."""
     rows: tuple[int, int, int] | None = None
-    """Its rows within that expert's matrix: start, stop and step."""
+    """Its rows within a matrix that holds others too: start, stop and step."""
 
 
 class InputRounding(NamedTuple):
@@ -72,21 +72,53 @@ class Matrix(nn.Module):
         return f"{self.name}, {self.rows} x {self.cols}"
 
 
+class RearrangedRows(nn.Module):
+    """A linear layer whose rows Transformers takes from other matrices, such as Q from a stored QKV."""
+
+    def __init__(self, matrices: list[Matrix], rows: Tensor) -> None:
+        super().__init__()
+        self.matrices = nn.ModuleList(matrices)
+        self.rows = nn.Buffer(rows, persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([matrix(x) for matrix in self.matrices], -1)[..., self.rows]
+
+
+class ExpertLayout(NamedTuple):
+    """How Transformers stacks a layer's experts."""
+
+    has_gate: bool
+    is_transposed: bool
+    is_concatenated: bool
+    """Gate and up are the two halves of their stack, and not its even and odd rows."""
+
+
 class Experts(nn.Module):
     """A layer's experts as matrices of their own. `experts[n]` is gate, up and down, or up and down."""
 
-    def __init__(self, stacked: Any, experts: list[list[Matrix]]) -> None:
+    def __init__(self, experts: list[list[Matrix]]) -> None:
         super().__init__()
         self.experts = nn.ModuleList(nn.ModuleList(matrices) for matrices in experts)
         self.matrices = experts
+        self.routed: Tensor | None = None
+        """While an expert runs: which of the layer's tokens it has."""
+
+
+class RoutedExperts(Experts):
+    """Experts that are given the tokens and the router's choices, as in nearly every model."""
+
+    @staticmethod
+    def layout_of(stacked: Any) -> ExpertLayout:
+        return ExpertLayout(stacked.has_gate, stacked.is_transposed, stacked.is_concatenated)
+
+    def __init__(self, stacked: Any, experts: list[list[Matrix]]) -> None:
+        super().__init__(experts)
         self._is_interleaved = not stacked.is_concatenated
         self._activate: Callable[[Tensor], Tensor] = stacked._apply_gate if stacked.has_gate else stacked.act_fn
         self._bias_names = ("gate_up_proj_bias" if stacked.has_gate else "up_proj_bias", "down_proj_bias")
         for name in self._bias_names:
             self.register_parameter(name, getattr(stacked, name) if stacked.has_bias else None)
         self.post_expert_norm = stacked.post_expert_norm if stacked.has_post_expert_norm else None
-        self.routed: Tensor | None = None
-        """While an expert runs: which of the layer's tokens it has."""
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         first_bias, down_bias = (getattr(self, name) for name in self._bias_names)
@@ -106,3 +138,26 @@ class Experts(nn.Module):
             result.index_add_(0, tokens, y.float() * top_k_weights.flatten()[pairs, None])
         self.routed = None
         return result.to(hidden_states.dtype)
+
+
+class PresortedExperts(Experts):
+    """Experts that each get a copy of every token, scaled by the router, as in Llama 4. Most copies are zero."""
+
+    @staticmethod
+    def layout_of(stacked: Any) -> ExpertLayout:
+        return ExpertLayout(has_gate=True, is_transposed=True, is_concatenated=True)
+
+    def __init__(self, stacked: Any, experts: list[list[Matrix]]) -> None:
+        super().__init__(experts)
+        self.act_fn = stacked.act_fn
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        copies, results = hidden_states.unflatten(0, (len(self.matrices), -1)), []
+        for (gate, up, down), own in zip(self.matrices, copies, strict=True):
+            self.routed = tokens = own.any(-1).nonzero()[:, 0]
+            results.append(torch.zeros_like(own))
+            if len(tokens):
+                x = own[tokens]
+                results[-1][tokens] = down(self.act_fn(gate(x)) * up(x))
+        self.routed = None
+        return torch.cat(results)

@@ -1,7 +1,7 @@
 """A model's units by their names and shapes. That is all that solving needs, so it needs no torch."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from vllm_mixedq.checkpoints import roles
@@ -13,6 +13,9 @@ from vllm_mixedq.schemes.schema import size_in_bytes
 UnitPlans = Mapping[str, Sequence[ShardPlan]]
 """The plans of each unit's shards, by the unit's name."""
 
+# A file of scores has each of these fields only where it is true.
+_FLAGS = ("is_draft", "is_transposed")
+
 
 @dataclass(frozen=True, eq=False)
 class UnitOutline:
@@ -22,6 +25,10 @@ class UnitOutline:
     layer_idx: int | None
     """The decoder layer that holds it. The embedding and the head are in none."""
     layer: Layer
+    is_draft: bool = field(default=False, kw_only=True)
+    """It is in an MTP layer, which only speculative decoding runs. Those are numbered on from the decoder layers."""
+    is_transposed: bool = field(default=False, kw_only=True)
+    """It is a linear layer that the model stores as `[K, N]`."""
 
     @property
     def cols(self) -> int:
@@ -55,7 +62,7 @@ class UnitOutline:
 
 @dataclass(frozen=True)
 class Outline:
-    """A model's units, embedding first and head last, and the sizes of the rest."""
+    """A model's units, embedding first and any head last, and the sizes of the rest."""
 
     units: Sequence[UnitOutline]
     other_bytes: int
@@ -70,8 +77,8 @@ class Outline:
 
     @property
     def counted(self) -> list[UnitOutline]:
-        """The units that bits per weight are averaged over: those that a catch-all rule would take."""
-        return [unit for unit in self.units if not unit.is_protected]
+        """The units that bits per weight are averaged over: the decoder layers' that a catch-all rule takes."""
+        return [unit for unit in self.units if not unit.is_protected and not unit.is_draft]
 
     def bits(self, resolved: UnitPlans) -> float:
         """Return the bits per weight of the counted units, scales and zero points included."""
@@ -87,7 +94,11 @@ class Outline:
 
     def to_json(self) -> dict[str, Any]:
         """Return the outline as a file of scores holds it, where "block" is the key for `layer_idx`."""
-        units = [{"name": u.name, "block": u.layer_idx, "layer": asdict(u.layer)} for u in self.units]
+        units = [
+            {"name": u.name, "block": u.layer_idx, "layer": asdict(u.layer)}
+            | {f: True for f in _FLAGS if getattr(u, f)}
+            for u in self.units
+        ]
         return vars(self) | {"units": units}
 
     @staticmethod
@@ -97,5 +108,8 @@ class Outline:
             kind = roles.LayerKind(fields["kind"]) if fields["kind"] else None
             return replace(Layer(**fields), shards=shards, kind=kind, fused_names=tuple(fields["fused_names"]))
 
-        units = [UnitOutline(unit["name"], unit["block"], layer(unit["layer"])) for unit in saved["units"]]
+        units = [
+            UnitOutline(unit["name"], unit["block"], layer(unit["layer"]), **{flag: flag in unit for flag in _FLAGS})
+            for unit in saved["units"]
+        ]
         return replace(Outline(**saved), units=units)

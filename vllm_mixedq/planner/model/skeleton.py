@@ -1,20 +1,29 @@
-"""Build Transformers' model with no weights, and find where each of them lies in the checkpoint."""
+"""Transformers' model with no weights, its units, and where each of its tensors lies in the checkpoint."""
 
-from typing import Any
+import contextlib
+import copy
+import math
+import re
+from collections import defaultdict
+from dataclasses import replace
 
 import torch
 from torch import nn
 
 from vllm_mixedq.checkpoints import roles
-from vllm_mixedq.checkpoints.checkpoint import DAMAGED
 from vllm_mixedq.checkpoints.model_files import read_json
+from vllm_mixedq.checkpoints.storage import why_not_16_bit
 from vllm_mixedq.errors import CheckpointError, MixedqError, UnsupportedError, quoted
-from vllm_mixedq.planner.model import units
+from vllm_mixedq.planner.model import architecture, units, weights
 from vllm_mixedq.planner.model.files import ModelFiles
-from vllm_mixedq.planner.model.modules import Experts, Matrix, TensorSource
-from vllm_mixedq.utils.formatting import cause_of
+from vllm_mixedq.planner.model.matrices import MatrixFinder, is_linear
+from vllm_mixedq.planner.model.modules import Matrix
+from vllm_mixedq.planner.model.tensor_names import TensorNames
 
-_EXPERT_LEAVES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
+_NUMBERED_LAYER = re.compile(r"(.*?\.\d+)\.(.*)")
+_MTP_SETTING = re.compile(r"nextn|mtp")
+# A tensor that is narrower than this, such as a convolution's, is not worth quantizing.
+_NARROWEST_MATRIX = 64
 
 
 class Skeleton:
@@ -22,154 +31,121 @@ class Skeleton:
 
     def __init__(self, files: ModelFiles, dtype: torch.dtype) -> None:
         self._files = files
-        self.network, served = _build(files, dtype)
-        self.served_dtype = served
+        self.network, self.served_dtype = architecture.build_network(files, dtype)
         self.config = self.network.config.get_text_config()
-        self.prefix, self.layers = self._decoder_layers()
-        self.on_disk = self._names_on_disk()
-        """From a tensor's name in `network` to its name in the checkpoint."""
-        self._modules = {key.rpartition(".")[0]: name.rpartition(".")[0] for key, name in self.on_disk.items()}
+        self.prefix, self.layers = architecture.decoder_layers(files, self.network)
+        self.names = TensorNames(files, self.network)
+        finder = MatrixFinder(files, self.network, self.names)
+        # This copies a layer for each MTP layer, so it comes before the layers are changed.
+        drafts = self._draft_units(finder)
         self.units: list[units.Unit] = []
-        self.embedding_module = self.network.get_input_embeddings()
-        paths = {module: path for path, module in self.network.named_modules()}
-        embedding_path, head_path = paths[self.embedding_module], paths[self.network.get_output_embeddings()]
-        self.is_tied = f"{head_path}.weight" in self.network.all_tied_weights_keys
-        if self.is_tied and embedding_path not in self._modules and head_path in self._modules:
-            self._modules[embedding_path] = self._modules[head_path]
-        name = self._module_on_disk(embedding_path)
-        rows, cols = self.embedding_module.weight.shape
-        self.embedding = Matrix(name, rows, cols, TensorSource(name, f"{name}.weight"))
-        del self.embedding_module.weight
-        self.embedding_module.weight = self.embedding.weight
-        self.units.append(units.lone_unit(self.embedding, embedding_path, None, roles.LayerKind.EMBEDDING))
         for layer_idx, layer in enumerate(self.layers):
-            self._replace_matrices(layer_idx, layer)
-        self.head = self._replace_linear(head_path, self.embedding.source if self.is_tied else None)
-        self.units.append(units.lone_unit(self.head, head_path, None, roles.LayerKind.HEAD))
-
-    def _decoder_layers(self) -> tuple[str, Any]:
-        for path, module in self.network.named_modules():
-            is_stack = isinstance(module, nn.ModuleList) and len(module) == self.config.num_hidden_layers
-            if is_stack and roles.protection_of(path) is None:
-                return path, module
-        raise self.unsupported("its decoder layers are not one list")
+            self.units += finder.replace_in(layer, f"{self.prefix}.{layer_idx}", layer_idx)
+        self.units += drafts
+        self._add_embedding_and_head(finder)
+        for unit in self.units:
+            for matrix in unit.matrices:
+                weights.require_shape(files, matrix)
 
     def unsupported(self, why: str) -> UnsupportedError:
-        """Return the error for an architecture that cannot be run a layer at a time."""
-        return UnsupportedError(
-            f"{quoted(self._files.source)} ({type(self.network).__name__}) cannot be run a layer at a time: {why}. "
-            "It can still be served with a recipe that is written by hand."
-        )
+        return architecture.unsupported(self._files, self.network, why)
 
-    def _names_on_disk(self) -> dict[str, str]:
-        from transformers.conversion_mapping import get_model_conversion_mapping
-        from transformers.core_model_loading import WeightRenaming, rename_source_key
+    def _add_embedding_and_head(self, finder: MatrixFinder) -> None:
+        paths, modules = {module: path for path, module in self.network.named_modules()}, self.names.modules
+        self.embedding_module = self.network.get_input_embeddings()
+        if not isinstance(self.embedding_module, nn.Embedding):
+            raise self.unsupported("it does not start with an embedding of tokens")
+        head_module = self.network.get_output_embeddings()
+        embedding_path, head_path = paths[self.embedding_module], paths.get(head_module, "")
+        self.is_tied = f"{head_path}.weight" in self.network.all_tied_weights_keys
+        if self.is_tied and embedding_path not in modules and head_path in modules:
+            modules[embedding_path] = modules[head_path]
+        self.embedding = finder.matrix_for(self.embedding_module, embedding_path)
+        del self.embedding_module.weight
+        self.embedding_module.weight = self.embedding.weight
+        self.units.insert(0, units.lone_unit(self.embedding, embedding_path, None, roles.LayerKind.EMBEDDING))
+        # An embedding model is often the base model's tensors, under the config of the model that it was trained from.
+        is_base_only = embedding_path == f"{self.network.base_model_prefix}.{self.embedding.name}"
+        self.has_head = bool(head_path) and (self.is_tied or head_path in modules or not is_base_only)
+        if self.has_head:
+            self.head = finder.matrix_for(head_module, head_path, self.embedding.source if self.is_tied else None)
+            self.units.append(units.lone_unit(self.head, head_path, None, roles.LayerKind.HEAD))
+        else:
+            self.head = Matrix("", self.embedding.rows, self.embedding.cols, self.embedding.source)
+        if head_path:
+            self.network.set_submodule(head_path, self.head)
 
-        renamings = [step for step in get_model_conversion_mapping(self.network) if isinstance(step, WeightRenaming)]
-        paths = {path for path, _ in self.network.named_modules()}
-        root = self.network.base_model_prefix
-        found = {}
-        for name in self._files.tensors:
-            renamed, _ = rename_source_key(name, renamings, [])
-            spellings = renamed, name, f"{root}.{renamed}"
-            found[next((key for key in spellings if key.rpartition(".")[0] in paths), renamed)] = name
+    def _draft_units(self, finder: MatrixFinder) -> list[units.Unit]:
+        """Return the units of MTP layers: those on disk that are shaped like a decoder layer, and are not built."""
+        own = {f"{self.prefix}.{layer_idx}" for layer_idx in range(len(self.layers))}
+        unbuilt: dict[str, set[str]] = defaultdict(set)
+        for path in self.names.modules:
+            if (match := _NUMBERED_LAYER.fullmatch(path)) and match[1] not in own:
+                unbuilt[match[1]].add(match[2])
+        found: list[units.Unit] = []
+        layer_idx = len(self.layers)
+        for prefix, leaves in sorted(unbuilt.items()):
+            if architecture.is_in_tower(prefix):
+                continue
+            twins = (layer for layer in reversed(self.layers) if _linear_leaves(layer) <= leaves)
+            if (twin := max(twins, key=lambda layer: len(_linear_leaves(layer)), default=None)) is None:
+                continue
+            self._require_declared(prefix, leaves, twin)
+            # One that is shaped otherwise is not ours to call damaged. It stays as stored, and `unplanned` names it.
+            with contextlib.suppress(MixedqError):
+                layer_units = finder.replace_in(copy.deepcopy(twin), prefix, layer_idx)
+                for matrix in (matrix for unit in layer_units for matrix in unit.matrices):
+                    weights.require_shape(self._files, matrix)
+                found += [replace(unit, is_draft=True) for unit in layer_units]
+                layer_idx += 1
         return found
 
-    def _module_on_disk(self, path: str) -> str:
-        if path not in self._modules:
-            raise self.missing(f"{path}.weight")
-        return self._modules[path]
+    def _require_declared(self, prefix: str, leaves: set[str], twin: nn.Module) -> None:
+        """Raise if a layer past the last is an ordinary one, in a model that has no MTP."""
+        children = {name for name, _ in twin.named_children()}
+        if prefix.rpartition(".")[0] != self.prefix or any(leaf.partition(".")[0] not in children for leaf in leaves):
+            return
+        settings = read_json(self._files.folder / "config.json") | self.config.to_dict()
+        if not any(value for key, value in settings.items() if _MTP_SETTING.search(key)):
+            raise CheckpointError(
+                f"{quoted(self._files.source)} has the tensors of {quoted(prefix)}, but its config has only "
+                f"{len(self.layers)} layers. Correct num_hidden_layers, or restore the model's own config."
+            )
 
-    def missing(self, tensor: str) -> MixedqError:
-        """Return the error for a tensor that the checkpoint lacks under that name."""
-        from transformers.conversion_mapping import get_model_conversion_mapping
-        from transformers.core_model_loading import WeightConverter, rename_source_key
+    def _outside_units(self) -> dict[str, str]:
+        """Return the tensors that no unit holds, as `TensorNames.tensors` lists them."""
+        held = {name for unit in self.units for m in unit.matrices for name in (m.source.tensor, f"{m.name}.weight")}
+        stacks = {m.source.module for unit in self.units for m in unit.matrices if m.source.expert is not None}
+        held |= {name for stack in stacks for name in weights.tensor_names(self._files, stack).values()}
+        return {key: name for key, name in self.names.tensors.items() if name not in held}
 
-        converters = [step for step in get_model_conversion_mapping(self.network) if isinstance(step, WeightConverter)]
-        converted = (rename_source_key(key, [], converters) for key in self.on_disk if ".experts." not in key)
-        if source := next((pattern for _, pattern in converted if pattern), None):
-            return self.unsupported(f"Transformers rearranges its tensors {quoted(source)} as it loads them")
-        return CheckpointError(f"{quoted(self._files.source)} lacks the tensor {quoted(tensor)}. {DAMAGED}")
+    def _shape(self, name: str) -> tuple[int, ...]:
+        module, _, leaf = name.rpartition(".")
+        if leaf == "weight" and why_not_16_bit(module, self._files.checkpoint.tensors.modules[module]):
+            return weights.shape_on_disk(self._files, module)
+        return self._files.tensors[name].shape
 
-    def _replace_matrices(self, layer_idx: int, layer: nn.Module) -> None:
-        """Replace a decoder layer's linear layers and experts, and record their units."""
-        linears: dict[str, Matrix] = {}
-        experts: list[units.Unit] = []
-        for path, module in list(layer.named_modules(prefix=f"{self.prefix}.{layer_idx}")):
-            # A subclass with a forward of its own, such as a router, stays as it is.
-            if type(module).forward is nn.Linear.forward or type(module).__name__ in ("Conv1D", "FalconLinear"):
-                linears[path] = self._replace_linear(path)
-            elif hasattr(module, "_apply_gate") and hasattr(module, "is_concatenated"):
-                experts += self._replace_experts(path, module, layer_idx)
-        self.units += units.linear_units(linears, layer_idx, self._files.checkpoint.tensors, self.config) + experts
+    def num_other_weights(self) -> int:
+        """Return the number of weights in no unit: norms, biases, towers, and the rest of MTP layers."""
+        built = {key for key, _ in self.network.named_parameters()}
+        layers = tuple(f"{self.prefix}.{layer_idx}." for layer_idx in range(len(self.layers)))
+        # A decoder layer's tensors that Transformers does not build are such as stored masks, which nothing loads.
+        unbuilt = (
+            name for key, name in self._outside_units().items() if key not in built and not key.startswith(layers)
+        )
+        return sum(p.numel() for p in self.network.parameters()) + sum(math.prod(self._shape(n)) for n in unbuilt)
 
-    def _replace_linear(self, path: str, tied_to: TensorSource | None = None) -> Matrix:
-        module = self.network.get_submodule(path)
-        is_transposed = not isinstance(module, nn.Linear)
-        rows, cols = module.weight.shape[::-1] if is_transposed else module.weight.shape
-        name = self._modules.get(path, path) if tied_to else self._module_on_disk(path)
-        source = tied_to or TensorSource(name, f"{name}.weight", is_transposed)
-        matrix = Matrix(name, rows, cols, source, module.bias is not None)
-        self.network.set_submodule(path, matrix)
-        return matrix
-
-    def _replace_experts(self, path: str, stacked: Any, layer_idx: int) -> list[units.Unit]:
-        first_leaf = "gate_up_proj" if stacked.has_gate else "up_proj"
-        count, hidden, inner = stacked.down_proj.shape
-        hidden, inner = (inner, hidden) if stacked.is_transposed else (hidden, inner)
-        own = slice(0 if stacked.has_gate else 1, None)
-        shapes = [(inner, hidden), (inner, hidden), (hidden, inner)][own]
-        leaves = next((names[own] for names in _EXPERT_LEAVES if f"{path}.0.{names[-1]}" in self._modules), None)
-        experts = []
-        if leaves is not None:
-            name = self._modules[f"{path}.0.{leaves[-1]}"].rsplit(".", 2)[0]
-            for number in range(count):
-                modules = [self._module_on_disk(f"{path}.{number}.{leaf}") for leaf in leaves]
-                pairs = zip(modules, shapes, strict=True)
-                experts.append([Matrix(m, *shape, TensorSource(m, f"{m}.weight")) for m, shape in pairs])
-        else:
-            first, down = (self._stacked_tensor(f"{path}.{leaf}") for leaf in (first_leaf, "down_proj"))
-            name = down.removesuffix(".weight").rpartition(".")[0].removesuffix(".experts") + ".experts"
-            halves = [(0, inner, 1), (inner, 2 * inner, 1)]
-            halves = halves if stacked.is_concatenated else [(0, 2 * inner, 2), (1, 2 * inner, 2)]
-            places = [*((first, rows) for rows in halves[: len(shapes) - 1]), (down, (0, hidden, 1))]
-            for number in range(count):
-                sources = [
-                    TensorSource(t.removesuffix(".weight"), t, stacked.is_transposed, number, r) for t, r in places
-                ]
-                triples = zip(_EXPERT_LEAVES[0][own], shapes, sources, strict=True)
-                experts.append([Matrix(f"{name}.{number}.{leaf}", *shape, source) for leaf, shape, source in triples])
-        self.network.set_submodule(path, Experts(stacked, experts))
-        return units.expert_units(name, experts, layer_idx, self._files.checkpoint.tensors)
-
-    def _stacked_tensor(self, key: str) -> str:
-        if key in self.on_disk:
-            return self.on_disk[key]
-        if f"{key}_blocks" in self.on_disk:
-            raise self.unsupported("its experts are packed in blocks")
-        raise self.missing(key)
+    def unplanned(self) -> list[str]:
+        """Return the language model's matrices that are in no unit, and that a catch-all rule would not spare."""
+        return [
+            name
+            for name in self._outside_units().values()
+            if len(shape := self._shape(name)) > 1
+            and min(shape[-2:]) >= _NARROWEST_MATRIX
+            and not name.endswith("bias")
+            and roles.protection_of(name.removesuffix(".weight")) is None
+        ]
 
 
-def _build(files: ModelFiles, dtype: torch.dtype) -> tuple[Any, str]:
-    """Return the model with no weights, and the 16-bit type that its config asks for."""
-    from accelerate import init_empty_weights
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    try:
-        config = AutoConfig.from_pretrained(files.folder, trust_remote_code=files.trust_remote_code)
-        served = "float16" if config.dtype in (torch.float16, "float16") else "bfloat16"
-        # Buffers, such as rotary frequencies, are computed and not stored, so they are built for real.
-        with init_empty_weights(include_buffers=False):
-            network = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=files.trust_remote_code)
-    except (ValueError, KeyError, OSError, ImportError) as failure:
-        needs_trust = not files.trust_remote_code and _has_own_code(files)
-        fix = "Pass --trust-remote-code if you trust it." if needs_trust else "Check config.json."
-        raise CheckpointError(
-            f"Transformers cannot build {quoted(files.source)} as a language model ({cause_of(failure)}). {fix}"
-        ) from None
-    return network.eval().requires_grad_(False), served
-
-
-def _has_own_code(files: ModelFiles) -> bool:
-    """Return whether config.json names classes in the model's own Python files."""
-    return "auto_map" in read_json(files.folder / "config.json")
+def _linear_leaves(layer: nn.Module) -> set[str]:
+    return {leaf for leaf, module in layer.named_modules() if is_linear(module)}

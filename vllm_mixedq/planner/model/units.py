@@ -43,7 +43,7 @@ def lone_unit(matrix: Matrix, path: str, layer_idx: int | None, kind: LayerKind 
     tied_to = matrix.source.module if matrix.source.module != matrix.name else None
     shard = Shard(_names(matrix.name, path), matrix.rows, matrix.rows, stored_in=tied_to)
     layer = Layer(name=path, shards=(shard,), cols=matrix.cols, local_cols=matrix.cols, kind=kind)
-    return Unit(matrix.name, layer_idx, layer, (matrix,))
+    return Unit(matrix.name, layer_idx, layer, (matrix,), is_transposed=matrix.source.is_transposed)
 
 
 def linear_units(matrices: dict[str, Matrix], layer_idx: int, tensors: TensorIndex, config: Any) -> list[Unit]:
@@ -71,7 +71,7 @@ def linear_units(matrices: dict[str, Matrix], layer_idx: int, tensors: TensorInd
             continue
         fused_names = _names(layer.name, first_path) if layer.fused_names else ()
         layer = replace(layer, shards=tuple(shards), fused_names=fused_names, cols=first.cols, local_cols=first.cols)
-        units.append(Unit(layer.name, layer_idx, layer, tuple(members)))
+        units.append(Unit(layer.name, layer_idx, layer, tuple(members), is_transposed=first.source.is_transposed))
     return units
 
 

@@ -10,14 +10,22 @@ Back-propagating Curvature", arXiv:1206.6464.
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from vllm_mixedq.planner.model.forward import log_probabilities, position_slices, require_finite_states, start_batches
-from vllm_mixedq.planner.model.layerwise import Model, SampleBatch
+from vllm_mixedq.planner.model.calls import SampleBatch, State
+from vllm_mixedq.planner.model.forward import (
+    advance_all,
+    log_probabilities,
+    position_slices,
+    require_finite_states,
+    start_batches,
+)
+from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.planner.model.memory import Offloader
 from vllm_mixedq.planner.model.modules import Experts, Matrix
 from vllm_mixedq.utils.progress import with_progress
@@ -47,7 +55,14 @@ class GradientSweep:
         self._with_input_gradients = with_input_gradients
         self._batches: list[SampleBatch] = []
         self.gradient: Tensor | None = None
-        """At the output of the next layer to be traced. It is all the state that resuming needs."""
+        """At the hidden states that the next layer to be traced puts out."""
+        self._states: dict[int, list[State]] = {}
+        self._state_gradients: list[Sequence[Tensor]] = []
+
+    @property
+    def can_resume(self) -> bool:
+        """Whether `gradient` is all that the remaining layers need. Shared keys, for one, have gradients too."""
+        return not any(self._state_gradients)
 
     @torch.no_grad()
     def forward(self, num_layers: int) -> None:
@@ -56,10 +71,10 @@ class GradientSweep:
             self._batches = start_batches(self._model, self._tokens)
         for layer_idx in with_progress(range(num_layers), "Running the model"):
             self._offloader.save(layer_idx, [batch.hidden for batch in self._batches])
+            self._states[layer_idx] = [batch.state for batch in self._batches]
             with self._offloader.holding(layer_idx):
-                for batch in self._batches:
-                    batch.hidden = self._model.run(layer_idx, batch)
-                    require_finite_states(self._model, batch.hidden, f"decoder layer {layer_idx}")
+                advance_all(self._model, layer_idx, self._batches)
+        self._state_gradients = [() for _ in self._batches]
         if self.gradient is None:
             samples = [hidden for batch in self._batches for hidden in batch.hidden]
             with self._offloader.holding(None):
@@ -87,14 +102,20 @@ class GradientSweep:
         assert self.gradient is not None
         traces: dict[Matrix, GradientTrace] = defaultdict(GradientTrace)
         gradients, first = [], 0
-        for batch, hidden in zip(self._batches, self._offloader.take(layer_idx), strict=True):
+        saved = zip(self._batches, self._offloader.take(layer_idx), self._states.pop(layer_idx), strict=True)
+        for batch_idx, (batch, hidden, state) in enumerate(saved):
             leaf = hidden.detach().requires_grad_()
+            state = tree_map_only(Tensor, lambda t: t.detach().requires_grad_(t.is_floating_point()), state)
             sample_ids = torch.arange(first, first + len(hidden)).repeat_interleave(hidden.shape[1])
             with self._watching(layer_idx, sample_ids) as seen:
-                output = self._model.run(layer_idx, batch, leaf)
+                after = self._model.advance(layer_idx, replace(batch, hidden=leaf, state=state))
             wanted = [leaf, *(y for _, _, y, _ in seen), *(x for _, x, _, _ in seen if self._with_input_gradients)]
-            above = self.gradient[first : first + len(hidden)].to(output.device)
-            found = torch.autograd.grad(output, wanted, above, materialize_grads=True)
+            above = [self.gradient[first : first + len(hidden)], *self._state_gradients[batch_idx]]
+            # The last layer that is traced has no gradient for its state.
+            pairs = zip([after.hidden, *_floats(after.state)], above, strict=False)
+            outputs, above_outputs = zip(*((y, g.to(y.device)) for y, g in pairs if y.requires_grad), strict=True)
+            found = torch.autograd.grad(outputs, [*wanted, *_floats(state)], above_outputs, materialize_grads=True)
+            self._state_gradients[batch_idx] = found[len(wanted) :]
             gradients.append(found[0])
             for number, (matrix, x, _, own_sample_ids) in enumerate(seen, 1):
                 trace = traces[matrix]
@@ -120,6 +141,8 @@ class GradientSweep:
             return args[0].view_as(args[0]) if args[0].requires_grad else args[0].detach().requires_grad_()
 
         def after(matrix: Matrix, args: tuple[Tensor], y: Tensor) -> Tensor:
+            if not y.requires_grad:  # The model turns gradients off here, as in a sparse attention's indexer.
+                return y
             routed = owners[matrix].routed if matrix in owners else None
             own = sample_ids if routed is None else sample_ids[routed.cpu()]
             count = y.numel() // matrix.rows
@@ -132,3 +155,7 @@ class GradientSweep:
                 hooks.enter_context(matrix.register_forward_pre_hook(before))
                 hooks.enter_context(matrix.register_forward_hook(after))
             yield seen
+
+
+def _floats(state: State) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(state) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
