@@ -5,7 +5,6 @@ one file: its first half scores, and its second half judges.
 """
 
 import argparse
-import json
 import math
 import statistics
 import tempfile
@@ -129,7 +128,7 @@ OTHERS = (diagonal_fisher, aumann_shapley, absolute_first_order, weighted_mse)
 
 def write_scores(network: Network, estimator: Callable[..., ByMatrix], path: Path) -> None:
     """Put the estimator's figures in place of those in a file of scores, so that `plan` solves for them."""
-    scores = load_scores(path, "", json.loads(path.read_text())["fingerprint"])
+    scores = load_scores(path)
     for scheme in RIVAL_MENU.split(","):
         sensitivity = estimator(network, network.errors(dict.fromkeys(network.weights, scheme)))
         for unit, names in network.units.items():

@@ -1,5 +1,6 @@
 """Open a model folder or hub id by its configs and safetensors headers. No weight is read, no code is run."""
 
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 from vllm_mixedq.checkpoints.checkpoint import Checkpoint, read_quantization
 from vllm_mixedq.checkpoints.formats.base import Reader
 from vllm_mixedq.checkpoints.headers import TensorIndex, TensorInfo, read_headers
-from vllm_mixedq.errors import CheckpointError, printable, quoted
+from vllm_mixedq.errors import CheckpointError, did_you_mean, printable, quoted
 from vllm_mixedq.utils.formatting import cause_of
 
 _CONFIG = "config.json"
@@ -125,7 +126,9 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def _hub_folder(model: str, revision: str | None) -> Path:
     if os.path.exists(model) or model.startswith((".", "/", "~")) or model.count("/") > 1:
-        raise CheckpointError(f"{quoted(model)} is not a folder. Give a model's folder or its hub id.")
+        raise CheckpointError(
+            f"{quoted(model)} is not a folder.{_near_folder(model)} Give a model's folder or its hub id."
+        )
     path = _hub_file(Location(model, revision), _CONFIG, must_exist=True)
     assert path is not None
     return path.parent
@@ -178,8 +181,19 @@ def _hub_headers(model: str, revision: str | None) -> TensorIndex:
 
 
 def _hub_error(model: str, what: str, failure: Exception) -> CheckpointError:
-    cause = cause_of(failure)
+    # With no network, the hub library's own text is advice about that alone.
+    cause = cause_of(failure).partition(". ")[0]
     return CheckpointError(
-        f"{quoted(model)} is not a folder, and {what} could not be fetched from the hub ({cause}). "
-        "Check the name; a gated model needs `hf auth login`."
+        f"{quoted(model)} is not a folder in {printable(os.getcwd())}.{_near_folder(model)} "
+        f"Taken as a hub id, {what} could not be fetched from the hub ({cause}). "
+        "Check the path or the id; a hub model needs the network, and a gated one `hf auth login`."
     )
+
+
+def _near_folder(model: str) -> str:
+    """Return a sentence that suggests a model's folder beside this path, or nothing."""
+    parent, name = os.path.split(model.rstrip("/"))
+    with contextlib.suppress(OSError, ValueError):
+        models = [one for one in os.listdir(parent or ".") if os.path.isfile(os.path.join(parent, one, _CONFIG))]
+        return printable(did_you_mean(name, set(models) - {name}))
+    return ""

@@ -4,15 +4,18 @@ It uses argparse and imports each command's code only when that runs: `explain -
 """
 
 import argparse
+import itertools
 import json
 import os
+import re
 import sys
+from collections.abc import Sequence
 from typing import NoReturn
 
 from vllm_mixedq import __version__
 from vllm_mixedq.cli import arguments, plan, quantize
 from vllm_mixedq.cli.quiet import quiet_libraries
-from vllm_mixedq.errors import MixedqError
+from vllm_mixedq.errors import MixedqError, did_you_mean, quoted
 from vllm_mixedq.utils.progress import with_progress
 from vllm_mixedq.utils.spellings import tp_size
 
@@ -79,7 +82,7 @@ def _add_explain_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_json(parser)
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parse(words: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser("mixedq", description="Give every layer of a model its own precision in vLLM.")
     parser.add_argument("--version", action="version", version=f"mixedq {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
@@ -95,11 +98,33 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(run=run)
         if add_arguments is not None:
             add_arguments(command)
-    return parser
+    if words and not words[0].startswith("-"):
+        if words[0] not in commands.choices:
+            hint = did_you_mean(words[0], commands.choices)
+            parser.error(f"unknown command {quoted(words[0])}.{hint} The commands are {', '.join(commands.choices)}.")
+        _refuse_unknown_flags(commands.choices[words[0]], words[1:])
+    return parser.parse_args(words)
+
+
+def _refuse_unknown_flags(command: argparse.ArgumentParser, words: Sequence[str]) -> None:
+    """Name each mistyped flag. argparse would first complain that the right one is missing."""
+    known = command._option_string_actions  # argparse has no public list of them
+    flags = [word.partition("=")[0] for word in itertools.takewhile("--".__ne__, words)]
+    # A short flag may be joined to its value, as in `-oFILE`.
+    unknown = [
+        flag for flag in flags if re.fullmatch(r"--?[A-Za-z][\w-]*", flag) and known.keys().isdisjoint({flag, flag[:2]})
+    ]
+    if unknown and {"-h", "--help"}.isdisjoint(flags):
+        # The dashes alone would make any two short flags look alike.
+        names = [flag[2:] for flag in known if flag.startswith("--")]
+        hints = (did_you_mean(flag.lstrip("-").lower(), names).replace(" '", " '--") for flag in unknown)
+        command.error(
+            " ".join(f"unknown flag {quoted(flag)}.{hint}" for flag, hint in zip(unknown, hints, strict=True))
+        )
 
 
 def main() -> NoReturn:
-    options = _parser().parse_args()
+    options = _parse(sys.argv[1:])
     try:
         code = options.run(options)
         sys.stdout.flush()

@@ -79,9 +79,9 @@ class Value:
         """Return the word, which must be one of `choices`."""
         word = self.word(default)
         if word not in choices:
-            raise self.error(
-                f"{quoted(word)} is not supported.{did_you_mean(word, choices)} Supported: {', '.join(choices)}."
-            )
+            # A checkpoint's config describes its tensors, so a near name would mislabel them.
+            hint = did_you_mean(word, choices) if self.error_type is RecipeError else ""
+            raise self.error(f"{quoted(word)} is not supported.{hint} Supported: {', '.join(choices)}.")
         return word
 
     def integer(self, default: int | None = None) -> int:

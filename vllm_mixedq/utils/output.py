@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import os
 import uuid
 from collections.abc import Iterator
@@ -47,6 +48,12 @@ def write_failure(path: Path, failure: Exception) -> MixedqError:
     may_be_full = getattr(failure, "errno", None) in (errno.ENOSPC, errno.EDQUOT, None)
     fix = "Free some space, or give another path" if may_be_full else "Give another path"
     return MixedqError(f"cannot write {printable(str(path))}: {cause_of(failure)}. {fix}.")
+
+
+def unused_name(path: Path) -> Path:
+    """Return a free name to keep a file under, numbered as `cp --backup=numbered` does."""
+    candidates = (path.with_name(f"{path.name}.~{number}~") for number in itertools.count(1))
+    return next(candidate for candidate in candidates if not os.path.lexists(candidate))
 
 
 def require_writable(path: Path, force: bool) -> None:

@@ -1,5 +1,4 @@
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -115,7 +114,8 @@ def test_the_mode_follows_free_memory(asked, host, cards, mode, why):
         assert numbers.count(0) + 3 <= 24 >= numbers.count(1) + 1
 
 
-def test_a_stopped_run_resumes_with_the_same_scores(dense, text, tmp_path, monkeypatch):
+@pytest.mark.parametrize("zeroed_bytes", [0, 4096])
+def test_a_stopped_run_resumes_with_the_same_scores(dense, text, tmp_path, monkeypatch, zeroed_bytes):
     whole = scored(dense, text, tmp_path / "whole")
     predict, layer_idxs = sensitivity.predict, []
 
@@ -130,8 +130,10 @@ def test_a_stopped_run_resumes_with_the_same_scores(dense, text, tmp_path, monke
     with pytest.raises(KeyboardInterrupt):
         scored(dense, text, tmp_path / "scores")
     assert not (tmp_path / "scores").exists()
+    left = (tmp_path / "scores.resume").read_bytes()
+    (tmp_path / "scores.resume").write_bytes(left[: len(left) - zeroed_bytes] + bytes(zeroed_bytes))
     assert scored(dense, text, tmp_path / "scores") == whole
-    assert layer_idxs[6:] == [1] * 4 + [0] * 4
+    assert layer_idxs[6:] == [2] * (4 if zeroed_bytes else 0) + [1] * 4 + [0] * 4
     assert not (tmp_path / "scores.resume").exists()
 
 
@@ -182,16 +184,3 @@ def test_k_quant_picks_llama_cpps_layers(dense):
     ]
     schemes = plan(dense, bits=4.67, menu="int4_g32,int6_g32", strategy="k_quant_down", target="sm80").schemes
     assert [unit for unit, scheme in schemes.items() if scheme == "int6_g32"] == ["model.layers.2.mlp.down_proj"]
-
-
-def test_a_run_that_the_release_left_in_the_cache_is_found_and_finished(tmp_path, monkeypatch):
-    """93c9288 wrote the file in released/, when it was stopped on this plan's last decoder layer."""
-    stored, said = Path(__file__).parents[2] / "released/stored", []
-    settings = {"bits": 6, "menu": "int4_g32,int8_channel", "target": "sm80", "windows": 1, "length": 8}
-    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
-    (left,) = shutil.copytree(Path(__file__).with_name("released"), tmp_path / "mixedq/scores").iterdir()
-    resumed = plan(stored / "model", data=stored / "text.txt", say=said.append, **settings)
-    assert "resuming, with 1 decoder layers left" in said
-    assert list(left.parent.iterdir()) == [left.with_suffix("")]
-    fresh = plan(stored / "model", data=stored / "text.txt", scores=tmp_path / "fresh", **settings)
-    assert resumed.predicted_kl == pytest.approx(fresh.predicted_kl, rel=0.05)

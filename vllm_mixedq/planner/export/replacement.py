@@ -2,7 +2,6 @@
 
 import contextlib
 import filecmp
-import itertools
 import os
 import re
 import shutil
@@ -16,6 +15,7 @@ from vllm_mixedq.checkpoints.model_files import read_json
 from vllm_mixedq.errors import CheckpointError, printable
 from vllm_mixedq.planner.export import model_card
 from vllm_mixedq.planner.model import side_files
+from vllm_mixedq.utils.output import unused_name
 
 CONFIG = "config.json"
 RECIPE_FILE = "mixedq_recipe.yaml"
@@ -99,7 +99,7 @@ def replace_model(folder: Path, new_model: Path) -> list[str]:
         if old in old_model or _is_copy(old, new_model / old.relative_to(folder)):
             moves.append((old, replaced / old.relative_to(folder)))
         else:
-            kept = _unused_name(old)
+            kept = unused_name(old)
             moves.append((old, kept))
             warnings.append(f"{printable(str(old))} was in the way, and is kept as {printable(kept.name)}.")
     moves += [(new, folder / arriving[new]) for new in sorted(arriving, key=lambda path: arriving[path] == CONFIG)]
@@ -117,11 +117,6 @@ def replace_model(folder: Path, new_model: Path) -> list[str]:
 
 def _is_copy(old: Path, new: Path) -> bool:
     return old.is_file() and new.is_file() and filecmp.cmp(old, new, shallow=False)
-
-
-def _unused_name(path: Path) -> Path:
-    candidates = (path.with_name(f"{path.name}.~{number}~") for number in itertools.count(1))
-    return next(candidate for candidate in candidates if not os.path.lexists(candidate))
 
 
 def _move_all_or_none(moves: Iterable[tuple[Path, Path]]) -> None:

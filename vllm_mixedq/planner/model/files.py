@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
 from vllm_mixedq.checkpoints.checkpoint import Checkpoint
 from vllm_mixedq.checkpoints.headers import TensorInfo
 from vllm_mixedq.checkpoints.model_files import open_checkpoint
-from vllm_mixedq.errors import CheckpointError, quoted
+from vllm_mixedq.errors import CheckpointError, printable, quoted
 from vllm_mixedq.utils.formatting import cause_of
 
 if TYPE_CHECKING:
@@ -52,6 +52,7 @@ class ModelFiles:
         self._kept: dict[str, Tensor] | None = None
         self._open: dict[str, Any] = {}
         self._mapped_bytes = 0
+        self._versions = {name: self._version_of(name) for name in sorted({t.file for t in self.tensors.values()})}
         if not self.tensors:
             raise CheckpointError(
                 f"{quoted(self.source)} has no safetensors files. Download its weights, or save them in that format."
@@ -67,14 +68,32 @@ class ModelFiles:
 
     def _from_disk(self, name: str, index: Any) -> Tensor:
         file_name = self.tensors[name].file
-        if file_name not in self._open:
-            self._open[file_name] = safe_open(self.folder / file_name, "pt")
-        file = self._open[file_name]
+        # Reading a mapped file that has been truncated would kill the process.
+        if self._version_of(file_name) != self._versions[file_name]:
+            raise self._changed(file_name, "it was truncated or written to")
+        try:
+            if file_name not in self._open:
+                self._open[file_name] = safe_open(self.folder / file_name, "pt")
+            file = self._open[file_name]
+        except (OSError, SafetensorError) as failure:
+            raise self._changed(file_name, cause_of(failure)) from None
         tensor = (file.get_tensor(name) if index is None else file.get_slice(name)[index]).clone()
         self._mapped_bytes += tensor.nbytes
         if self._mapped_bytes > _MAX_MAPPED_BYTES:
             self._open, self._mapped_bytes = {}, 0
         return tensor
+
+    def _version_of(self, file_name: str) -> tuple[int, int]:
+        """Return a shard's size and the time of its last write."""
+        try:
+            status = (self.folder / file_name).stat()
+        except OSError as failure:
+            raise self._changed(file_name, cause_of(failure)) from None
+        return status.st_size, status.st_mtime_ns
+
+    def _changed(self, file_name: str, cause: str) -> CheckpointError:
+        path = printable(str(self.folder / file_name))
+        return CheckpointError(f"{path} changed during this run: {cause}. Restore the file, and run again.")
 
     @contextlib.contextmanager
     def kept_in_memory(self) -> Iterator[None]:
@@ -91,16 +110,16 @@ class ModelFiles:
 
     @property
     def weight_files(self) -> list[Path]:
-        return sorted({self.folder / info.file for info in self.tensors.values()})
+        return [self.folder / name for name in self._versions]
 
     @property
     def total_bytes(self) -> int:
-        return sum(path.stat().st_size for path in self.weight_files)
+        return sum(size for size, _ in self._versions.values())
 
 
 def _hub_folder(model: str, revision: str | None, *, is_cached: bool) -> Path:
     """Return a hub model's snapshot folder, downloading it unless its weights are cached."""
-    from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
 
     if is_cached:
         return Path(str(try_to_load_from_cache(model, "config.json", revision=revision))).parent
@@ -108,6 +127,6 @@ def _hub_folder(model: str, revision: str | None, *, is_cached: bool) -> Path:
         return Path(
             snapshot_download(model, revision=revision, allow_patterns=_DOWNLOADED, ignore_patterns=_NOT_DOWNLOADED)
         )
-    except (errors.HfHubHTTPError, OSError) as failure:
+    except Exception as failure:  # network errors are those of whichever HTTP client the hub library uses
         cause = cause_of(failure)
         raise CheckpointError(f"the weights of {quoted(model)} could not be downloaded ({cause}). Try again.") from None

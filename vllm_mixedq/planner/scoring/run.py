@@ -1,6 +1,7 @@
 """Score a model's units a decoder layer at a time. A run that is stopped resumes at the layer that it was on."""
 
 import contextlib
+import hashlib
 import json
 import time
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from vllm_mixedq.errors import MixedqError
+from vllm_mixedq.errors import MixedqError, printable
 from vllm_mixedq.planner.data.sample_size import SampleSize
 from vllm_mixedq.planner.data.samples import load_samples
 from vllm_mixedq.planner.data.sources import DataSource
@@ -43,9 +44,10 @@ def score(
     data: DataSource | None,
     mode: str,
     path: Path | None,
+    save_scores: Callable[[Scores], None],
     say: Callable[[str], None],
 ) -> None:
-    """Compute the scores in `requests`, add them to `scores`, and save that in `path`."""
+    """Compute the scores in `requests`, add them to `scores`, and call `save_scores`, which writes `path`."""
     resume = _ResumeFile(path, scores, requests, say)
     if scores.settings.strategy == KL:
         tokens = load_samples(model, data, SampleSize(scores.settings.num_samples, scores.settings.seq_length), say=say)
@@ -64,7 +66,12 @@ def score(
         found = _by_weights(model, requests, scores.settings.strategy)
     for unit, values in found.items():
         scores.sensitivity.setdefault(unit, {}).update(values)
-    resume.finish(scores)
+    try:
+        save_scores(scores)
+    except MixedqError as failure:
+        say(f"warning: the scores are not saved: {failure}")
+    else:
+        resume.remove()
 
 
 def _by_weights(model: Model, requests: ScoreRequests, strategy: str) -> Sensitivities:
@@ -101,7 +108,6 @@ class _ResumeFile:
     """The state of an unfinished run, beside where its scores will be. Failing to save it loses no plan."""
 
     def __init__(self, path: Path | None, scores: Scores, requests: ScoreRequests, say: Callable[[str], None]) -> None:
-        self._scores_path = path
         self._path = path.with_name(f"{path.name}.resume") if path else None
         asked = {unit: sorted(map(str, changes)) for unit, changes in requests.items()}
         self._run = json_digest([FORMAT_VERSION, scores.fingerprint, scores.settings, asked])
@@ -112,9 +118,13 @@ class _ResumeFile:
         """Return the layers left, the gradient and the scores so far, or None if this run has no sound file."""
         with contextlib.suppress(OSError, SafetensorError, ValueError, KeyError, TypeError):
             with safe_open(str(self._path), "pt") as file:
-                state = json.loads(file.metadata()["state"])
-                gradient = file.get_tensor("gradient").clone()
+                saved, gradient = file.metadata(), file.get_tensor("gradient").clone()
+            state = json.loads(saved["state"])
             if state["run"] == self._run:
+                # A crash can leave a file at its full size, with zeros for the part that never reached the disk.
+                if saved["checksum"] != _checksum(saved["state"], gradient):
+                    self._say(f"warning: {printable(str(self._path))} is damaged, so scoring starts again.")
+                    return None
                 self._say(f"resuming, with {state['blocks_left']} decoder layers left")
                 return state["blocks_left"], gradient, state["damage"]
         return None
@@ -124,21 +134,23 @@ class _ResumeFile:
         if self._path is None or time.monotonic() - self._saved_at < SECONDS_BETWEEN_SAVES:
             return
         state = json.dumps({"run": self._run, "blocks_left": layers_left, "damage": found})
+        gradient = gradient.cpu().contiguous()
         try:
             with output.replacing(self._path) as partial:
-                partial.write_bytes(save({"gradient": gradient.cpu().contiguous()}, {"state": state}))
+                partial.write_bytes(
+                    save({"gradient": gradient}, {"state": state, "checksum": _checksum(state, gradient)})
+                )
         except MixedqError as failure:
             self._say(f"warning: this run cannot be resumed: {failure}")
             self._path = None
         self._saved_at = time.monotonic()
 
-    def finish(self, scores: Scores) -> None:
-        """Save the finished scores, and remove this file."""
-        try:
-            if self._scores_path is not None:
-                scores.save(self._scores_path)
-        except MixedqError as failure:
-            self._say(f"warning: the scores are not saved: {failure}")
-        else:
-            if self._path is not None:
-                self._path.unlink(missing_ok=True)
+    def remove(self) -> None:
+        if self._path is not None:
+            self._path.unlink(missing_ok=True)
+
+
+def _checksum(state: str, gradient: Tensor) -> str:
+    digest = hashlib.sha256(f"{state} {gradient.dtype} {list(gradient.shape)}".encode())
+    digest.update(gradient.detach().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()

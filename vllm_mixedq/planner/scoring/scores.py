@@ -23,6 +23,8 @@ FORMAT_VERSION = 1
 KL = "kl"
 STRATEGIES = (KL, "snr", "snr_relative", "iqe", "iqe_relative", "k_quant_down", "k_quant_mixed")
 
+WRONG_FILE_FIX = "Give --scores another path, or --force to score again and keep that file under another name."
+
 _MAX_FILE_BYTES = 512 << 20
 # The file's names for the fields of `ScoringSettings`.
 _SETTINGS_KEYS = ("strategy", "data", "windows", "length")
@@ -90,6 +92,8 @@ class Scores:
 
     model: str
     fingerprint: str
+    copy_fingerprint: str | None = None
+    """The fingerprint of a copy of the model in a folder, which differs from a hub model's own."""
     settings: ScoringSettings
     text: str
     """The calibration text, in words."""
@@ -117,6 +121,7 @@ class Scores:
         fields = {
             "model": self.model,
             "fingerprint": self.fingerprint,
+            "copy_fingerprint": self.copy_fingerprint,
             "method": self.settings.to_json(),
             "text": self.text,
             "outline": self.outline.to_json(),
@@ -129,10 +134,9 @@ class Scores:
             partial.write_text(self.dumps(), "utf-8")
 
 
-def load_scores(path: Path, model: str, fingerprint: str) -> Scores:
-    """Read a file of scores, and raise unless it is whole and belongs to the model with this fingerprint."""
-    name = printable(str(path))
-    fix = "Give --scores another path, or --force to score again."
+def load_scores(path: Path) -> Scores:
+    """Read a file of scores, and raise unless it is whole."""
+    name, fix = printable(str(path)), WRONG_FILE_FIX
     text = read_text(path, _MAX_FILE_BYTES, MixedqError)
     try:
         saved = json.loads(text)
@@ -145,9 +149,10 @@ def load_scores(path: Path, model: str, fingerprint: str) -> Scores:
     try:
         if saved.pop("checksum") != json_digest(saved) or not all(map(_are_valid, saved["damage"].values())):
             raise ValueError
-        scores = Scores(
+        return Scores(
             model=saved["model"],
             fingerprint=saved["fingerprint"],
+            copy_fingerprint=saved.get("copy_fingerprint"),
             settings=ScoringSettings.from_json(saved["method"]),
             text=saved["text"],
             outline=Outline.from_json(saved["outline"]),
@@ -155,12 +160,6 @@ def load_scores(path: Path, model: str, fingerprint: str) -> Scores:
         )
     except (ValueError, TypeError, KeyError, AttributeError):
         raise MixedqError(f"{name} is damaged, or was edited. {fix}") from None
-    if scores.fingerprint != fingerprint:
-        raise MixedqError(
-            f"{name} holds the scores of another model, {quoted(scores.model)}: "
-            f"its config or weights differ from those now in {quoted(model)}. {fix}"
-        )
-    return scores
 
 
 def _are_valid(sensitivity: Mapping[str, float]) -> bool:

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vllm_mixedq.errors import MixedqError, printable
+from vllm_mixedq.checkpoints.model_files import read_json
+from vllm_mixedq.errors import MixedqError, printable, quoted
 from vllm_mixedq.planner.data.sources import DataSource, data_name
+from vllm_mixedq.planner.model import fingerprint
 from vllm_mixedq.planner.model.files import ModelFiles
-from vllm_mixedq.planner.model.fingerprint import sampled_weights_fingerprint
 from vllm_mixedq.planner.scoring.scores import (
+    WRONG_FILE_FIX,
     Scores,
     ScoringSettings,
     cached_path,
@@ -34,6 +36,7 @@ class Scorer:
     data: DataSource | None
     say: Callable[[str], None]
     _path: Path | None = None
+    _is_path_taken: bool = False
 
     @functools.cached_property
     def _model(self) -> "Model":
@@ -45,25 +48,49 @@ class Scorer:
     def open(self, path: Path | None, force: bool) -> Scores:
         """Return the saved scores, or else empty ones.
 
-        A file that the user names is refused if it does not fit. Our own cache is just written again.
+        A file that the user names is refused if it does not fit, or with `force` is renamed once there are new scores.
+        Our own cache is just written again.
         """
-        source, fingerprint = self.files.source, sampled_weights_fingerprint(self.files)
-        self._path = path or cached_path(fingerprint, self.settings)
+        fresh = fingerprint.content_fingerprint(self.files), fingerprint.copy_fingerprint(self.files)
+        self._path = path or cached_path(fresh[0], self.settings)
         try:
             if os.path.exists(self._path):
-                return self._require_same_settings(load_scores(self._path, source, fingerprint))
+                return self._require_same_settings(self._require_same_model(load_scores(self._path), set(fresh)))
         except MixedqError:
             if path is not None and not force:
                 raise
+            self._is_path_taken = path is not None
         if path is not None:
             output.require_writable(path, force)
         else:
             with contextlib.suppress(OSError):
                 self._path.parent.mkdir(parents=True, exist_ok=True)
-        text = data_name(self.data) if self.data else "the model's own text"
         return Scores(
-            model=source, fingerprint=fingerprint, settings=self.settings, text=text, outline=self._model.outline()
+            model=self.files.source,
+            fingerprint=fresh[0],
+            copy_fingerprint=fresh[1],
+            settings=self.settings,
+            text=data_name(self.data) if self.data else "the model's own text",
+            outline=self._model.outline(),
         )
+
+    def _require_same_model(self, saved: Scores, fingerprints: set[str]) -> Scores:
+        if fingerprints & {saved.fingerprint, saved.copy_fingerprint}:
+            return saved
+        key = f"{saved.fingerprint} {os.path.realpath(str(self._path))}"
+        is_sampled = saved.copy_fingerprint is None and (
+            saved.fingerprint == fingerprint.sampled_weights_fingerprint(self.files)
+        )
+        if not (is_sampled and fingerprint.claim(key, self.files)):
+            raise MixedqError(
+                f"{printable(str(self._path))} holds the scores of another model, {quoted(saved.model)}: its weights, "
+                f"configs, tokenizer or code differ from those now in {quoted(self.files.source)}. {WRONG_FILE_FIX}"
+            )
+        # Release 0.1.0, which wrote this file, left MTP layers out of the outline.
+        config = read_json(self.files.folder / "config.json")
+        if config.get("num_nextn_predict_layers") or any("mtp" in name for name in self.files.tensors):
+            saved.outline = self._model.outline()
+        return saved
 
     def _require_same_settings(self, saved: Scores) -> Scores:
         if saved.settings != self.settings:
@@ -83,4 +110,26 @@ class Scorer:
             return
         from vllm_mixedq.planner.scoring.run import score
 
-        score(self._model, problem.scores, missing, data=self.data, mode=memory, path=self._path, say=self.say)
+        score(
+            self._model,
+            problem.scores,
+            missing,
+            data=self.data,
+            mode=memory,
+            path=self._path,
+            save_scores=self._save,
+            say=self.say,
+        )
+
+    def _save(self, scores: Scores) -> None:
+        assert self._path is not None
+        if self._is_path_taken and os.path.isfile(self._path):
+            kept = output.unused_name(self._path)
+            try:
+                self._path.rename(kept)
+            except OSError as failure:
+                raise output.write_failure(kept, failure) from None
+            name = printable(str(self._path))
+            self.say(f"warning: {name} did not hold scores for this plan, and is kept as {printable(kept.name)}.")
+        self._is_path_taken = False
+        scores.save(self._path)
