@@ -94,7 +94,7 @@ _CONFIGS = {
     "gpt_oss": _TEXT | _LOCAL | _SLIDING | {"head_dim": 64},
     "opt": _SIZES | {"ffn_dim": 256, "word_embed_proj_dim": 128, "max_position_embeddings": 512},
     "bloom": _SIZES,
-    "falcon": _SIZES | {"max_position_embeddings": 512},
+    "falcon": _SIZES | {"max_position_embeddings": 512, "new_decoder_architecture": True, "num_kv_heads": 2},
     "falcon_h1": _TEXT | _MAMBA | {"mamba_d_ssm": 256},
     "starcoder2": _TEXT,
     "deepseek_v2": _TEXT | _MLA | {"q_lora_rank": None, "topk_method": "greedy", "scoring_func": "softmax"},
@@ -114,7 +114,7 @@ _CONFIGS = {
     "smollm3": _TEXT,
     "exaone4": _TEXT | _SLIDING,
     "ernie4_5_moe": _TEXT | _MOE | {"moe_num_experts": 4, "moe_k": 2},
-    "lfm2": _TEXT | {"layer_types": ["conv", "full_attention"]},
+    "lfm2": _TEXT | {"layer_types": ["conv", "full_attention"], "conv_dim": 128, "block_dim": 128},
 }
 ARCHITECTURES = tuple(_CONFIGS)
 

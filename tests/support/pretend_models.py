@@ -90,9 +90,9 @@ def _defaults(candidates, *_, **__):
 
 
 @contextlib.contextmanager
-def loaded(config, load_weights=lambda model: None):
+def loaded(config, load_weights=lambda model: None, model_config=None):
     """Yield the model, with each layer on its default kernel. Fake tensors hold nothing, so none needs loading."""
-    get_model_cls(config.model_config)  # some models compute constants as they are imported
+    get_model_cls(model_config or config.model_config)  # some models compute constants as they are imported
     workspace.reset_workspace_manager()
     workspace.init_workspace_manager(CUDA)
     with (
@@ -107,7 +107,7 @@ def loaded(config, load_weights=lambda model: None):
         mock.patch("gc.collect"),
         _stand_ins(),
     ):
-        yield get_model(vllm_config=config)
+        yield get_model(vllm_config=config, model_config=model_config)
 
 
 def logits_of(config, model):

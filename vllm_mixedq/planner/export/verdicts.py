@@ -20,7 +20,8 @@ def _layers(model: Model) -> Iterator[tuple[str, list[Unit]]]:
 
 def _head_size(model: Model) -> int:
     config = model.config
-    return getattr(config, "head_dim", None) or config.hidden_size // (getattr(config, "num_attention_heads", 0) or 1)
+    # As an attribute, `head_dim` raises where it varies by layer.
+    return vars(config).get("head_dim") or config.hidden_size // (getattr(config, "num_attention_heads", 0) or 1)
 
 
 def stock_refusals(model: Model, plans: MatrixPlans, tp: int = 1) -> dict[str, str]:
