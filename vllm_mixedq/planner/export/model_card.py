@@ -81,8 +81,9 @@ def describe_base(files: ModelFiles) -> BaseModel:
     path, metadata, warnings = files.folder / README, {}, []
     try:
         text = _read(path).removeprefix("\ufeff") if path.is_file() else ""
-        fields = RepoCard(text).data if text.lstrip().startswith("---") else {}
-        metadata = {key: fields.get(key) for key in _INHERITED if _is_text(fields.get(key))}
+        if text.lstrip().startswith("---"):
+            fields = RepoCard(text).data
+            metadata = {key: fields[key] for key in _INHERITED if _is_text(fields.get(key))}
     except (OSError, ValueError, TypeError, RecursionError, yaml.YAMLError) as failure:
         warnings.append(
             f"the licence could not be read from {printable(str(path))} ({cause_of(failure)}). "
