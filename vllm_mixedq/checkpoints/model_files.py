@@ -44,6 +44,13 @@ def open_checkpoint(model: str, *, fetch_headers: bool, revision: str | None = N
     return Checkpoint(reader, tensors)
 
 
+def headers_from_hub(model: str, revision: str | None) -> tuple[Path, Checkpoint]:
+    """Return the cached folder of a hub model's config, and its checkpoint, without downloading its weights."""
+    folder, tensors = _hub_folder(model, revision), _hub_headers(model, revision)
+    reader = reader_for(Location(model, revision), read_json(folder / _CONFIG), tensors, may_fetch=True)
+    return folder, Checkpoint(reader, tensors)
+
+
 def reader_for(location: Location, config: dict[str, Any], tensors: TensorIndex, *, may_fetch: bool) -> Reader | None:
     """Read the model's quantization config, from a side file where `config` lacks it.
 

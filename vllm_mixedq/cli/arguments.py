@@ -1,8 +1,10 @@
 """The flags that several commands share. Each is named as the Python API's argument is, and the API has its default."""
 
 import argparse
+import sys
 from typing import Any
 
+from vllm_mixedq.errors import MixedqError, printable
 from vllm_mixedq.planner.data.sample_size import SampleSize
 from vllm_mixedq.utils.spellings import DEFAULT_TP_SIZE
 
@@ -33,9 +35,27 @@ def add_tensor_parallel_size(parser: argparse.ArgumentParser) -> None:
     _add_count(parser, "--tensor-parallel-size", "--tp", "ranks that share each layer", DEFAULT_TP_SIZE)
 
 
+def add_dry_run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dry-run", action="store_true", help="only estimate the time and memory; it needs no -o")
+    parser.add_argument("--json", action="store_true", help="print a dry run's result as JSON")
+
+
+def require_output(options: argparse.Namespace) -> None:
+    """Raise if a command that has --dry-run lacks what a real run needs, or has what only a dry run takes."""
+    if not options.dry_run and options.output is None:
+        raise MixedqError("give -o, to say where the result goes, or --dry-run.")
+    if not options.dry_run and options.json:
+        raise MixedqError("--json prints the result of --dry-run. Add that, or drop it.")
+
+
+def say(text: str) -> None:
+    """Print a note or a warning."""
+    print(printable(text), file=sys.stderr)
+
+
 def add_samples(parser: argparse.ArgumentParser, verb: str, default: SampleSize) -> None:
-    data_help = "text, JSON Lines, chats or Parquet; by default the model writes its own"
-    parser.add_argument("--data", metavar="FILE", help=data_help)
+    data_help = "a file or folder of texts, chats or token ids, or a hub data set; by default the model writes its own"
+    parser.add_argument("--data", metavar="DATA", help=data_help)
     _add_count(parser, "--num-calibration-samples", "--windows", f"samples of text to {verb} on", default.num_samples)
     _add_count(parser, "--max-seq-length", "--length", "tokens in each sample", default.seq_length)
 

@@ -1,9 +1,9 @@
 """`mixedq quantize`: its arguments, and its report."""
 
 import argparse
+import json
 import re
 import shlex
-import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
@@ -12,16 +12,18 @@ from vllm_mixedq.cli.quiet import quiet_libraries
 from vllm_mixedq.errors import printable
 from vllm_mixedq.planner.data.sample_size import QUANTIZE_SAMPLES
 from vllm_mixedq.utils.formatting import format_bytes
+from vllm_mixedq.utils.spellings import tp_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     arguments.add_model(parser)
     arguments.add_recipe(parser, required=True)
-    add("-o", "--output", metavar="FOLDER", required=True, help="where the checkpoint goes")
+    add("-o", "--output", metavar="FOLDER", help="where the checkpoint goes; the same command resumes a stopped run")
     add("--rounding", choices=("rtn", "clip", "gptq"), help="gptq is best, and needs text; by default the recipe's")
     arguments.add_samples(parser, "calibrate", QUANTIZE_SAMPLES)
     arguments.add_target(parser, "store this target's fallbacks; by default each GPU falls back at load")
+    arguments.add_tensor_parallel_size(parser)
     add("--kv-scales", action="store_true", help="calibrate scales for an FP8 KV cache")
     add(
         "--fold",
@@ -29,23 +31,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="gptq: AWQ-style smoothing, folded into norms; the base's LoRAs no longer fit",
     )
     add("--force", action="store_true", help="replace the model in FOLDER")
+    arguments.add_dry_run(parser)
 
 
 def quantize(options: argparse.Namespace) -> int:
     """Quantize a model as a recipe says, and write it as a compressed-tensors checkpoint."""
+    arguments.require_output(options)
     with quiet_libraries():
         from vllm_mixedq.planner.export import run as export
 
-        result = export.quantize(**arguments.given(options))
-    for warning in result.warnings:
-        print(f"warning: {warning}", file=sys.stderr)
-    folder = printable(str(result.folder))
-    print(f"Wrote {folder}: {result.bits:.3f} bits a weight, {format_bytes(result.total_bytes, unit='MiB')}.")
-    for loader, refusals in (("Stock vLLM", result.stock_refuses), ("Transformers", result.transformers_refuses)):
+        result = export.quantize(**{"output": ""} | arguments.given(options, "json"), say=arguments.say)
+    size = f"{result.bits:.3f} bits a weight, {format_bytes(result.total_bytes, unit='MiB')}"
+    assert result.estimate is not None
+    if options.json:
+        fields = {"bits": result.bits, "weight_bytes": result.total_bytes, "warnings": result.warnings}
+        verdicts = {"stock_refuses": result.stock_refuses, "transformers_refuses": result.transformers_refuses}
+        print(json.dumps(result.estimate.to_dict() | fields | verdicts, indent=1))
+        return 0
+    if options.dry_run:
+        print(*map(printable, result.estimate.lines()), f"It would write {size}.", sep="\n")
+    else:
+        print(f"Wrote {printable(str(result.folder))}: {size}.")
+    tp = tp_size(tensor_parallel_size=options.tensor_parallel_size, tp=options.tp)
+    stock, flags = ("Stock vLLM", "") if tp == 1 else (f"Stock vLLM on {tp} ranks", f" --tensor-parallel-size {tp}")
+    for loader, refusals in ((stock, result.stock_refuses), ("Transformers", result.transformers_refuses)):
         print(*_refusal_lines(loader, refusals), sep="\n")
     if result.stock_refuses:
-        print("`mixedq plan --portable` avoids what stock vLLM refuses.")
-    print(f"Serve it with: vllm serve {printable(shlex.quote(str(result.folder)))} --quantization mixedq")
+        print(f"`mixedq plan --portable{flags}` avoids the schemes that stock vLLM refuses.")
+    if not options.dry_run:
+        flags += " --trust-remote-code" if options.trust_remote_code else ""
+        print(f"Serve it with: vllm serve {printable(shlex.quote(str(result.folder)))} --quantization mixedq{flags}")
     return 0
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,10 +22,12 @@ from vllm_mixedq.planner.model.forward import (
     position_slices,
 )
 from vllm_mixedq.planner.model.layerwise import Model
+from vllm_mixedq.planner.model.outline import rule_warnings
 from vllm_mixedq.recipes.parsing import RecipeSource, load_recipe
 from vllm_mixedq.recipes.recipe import Recipe
 from vllm_mixedq.schemes.targets import Target, parse_target
 from vllm_mixedq.utils import extras
+from vllm_mixedq.utils.messages import Messages
 from vllm_mixedq.utils.progress import with_progress
 
 
@@ -65,10 +68,11 @@ def evaluate(
     length: int | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
+    say: Callable[[str], None] | None = None,
 ) -> Evaluation:
     """Compare `model`, as the engine would serve it on `target`, with `base`: by default, `model` as stored.
 
-    `revision` is that of `model`.
+    `revision` is that of `model`. Notes and warnings go to `say`, or the log.
     `windows` and `length` are other names for `num_calibration_samples` and `max_seq_length`.
     """
     sample_size = EVAL_SAMPLES.overridden(
@@ -81,20 +85,24 @@ def evaluate(
     quantized = Model(files)
     resolver = quantized.resolver(loaded, chosen)
     quantized.plans = quantized.resolve(resolver)
-    warnings = [*map(str, resolver.usage.unused()), *resolver.warnings()]
+    messages = Messages(say)
+    messages.warn(*rule_warnings(resolver), *resolver.warnings(), *quantized.warnings())
     if base is None and any(plans[0].storage for plans in quantized.stored.values()):
         if recipe is None:
             raise MixedqError(
-                f"{quoted(model)} is already quantized, so it cannot be its own base. Give the 16-bit model as --base."
+                f"{quoted(model)} is already quantized, so it cannot be its own base. "
+                "Give the model that it was made from as --base, or give a --recipe to measure."
             )
-        warnings.append("the base is the quantized checkpoint as stored. Give the 16-bit model as --base.")
+        messages.warn(
+            "the base is the quantized checkpoint as stored. Give the 16-bit model as --base, if there is one."
+        )
     reference = Model(files if base is None else ModelFiles(base, trust_remote_code=trust_remote_code))
     if reference.head.rows != quantized.head.rows:
         raise MixedqError(
             f"{quoted(base)} has {reference.head.rows} tokens and {quoted(model)} has {quantized.head.rows}, "
             "so their predictions cannot be compared. Give as --base the model that was quantized."
         )
-    tokens = load_samples(reference, data, sample_size, held_out=True)
+    tokens = load_samples(reference, data, sample_size, held_out=True, say=messages.say)
     base_hidden = last_hidden_states(reference, tokens, "Running the base model")
     hidden = last_hidden_states(quantized, tokens, "Running the quantized model")
     with reference.loaded(None), quantized.loaded(None):
@@ -116,7 +124,7 @@ def evaluate(
         target=chosen.name,
         tokens=tokens[:, 1:].numel(),
         kl_windows=kl.tolist(),
-        warnings=warnings,
+        warnings=messages.warnings,
     )
 
 

@@ -43,6 +43,11 @@ class Settings:
     """`mixedq quantize` runs GPTQ. Whatever has no calibration data falls back on `rounding`."""
 
     @property
+    def rounding_name(self) -> str:
+        """The rounding as a recipe spells it."""
+        return "gptq" if self.is_gptq else self.rounding
+
+    @property
     def weight_schemes(self) -> tuple[WeightScheme | None, ...]:
         """The weights that `weight` names, with each preset's in its place."""
         chain = self.weight if isinstance(self.weight, tuple) else ()

@@ -14,7 +14,17 @@ def progress_bar(
     from tqdm import tqdm
 
     interval = 0.1 if sys.stderr.isatty() else 10
-    return tqdm(items, desc=label, total=total, unit=unit, delay=delay, disable=total == 0, mininterval=interval)
+    return tqdm(
+        items,
+        desc=label,
+        total=total,
+        unit=unit,
+        delay=delay,
+        disable=total == 0,
+        mininterval=interval,
+        miniters=1,
+        unit_scale=(total or 0) >= 100_000,
+    )
 
 
 def with_progress(

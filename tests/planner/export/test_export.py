@@ -14,7 +14,7 @@ from tests.support.models import load_reference, random_token_ids, write_model
 from vllm_mixedq import quantize
 from vllm_mixedq.planner.data.sample_size import SampleSize
 from vllm_mixedq.planner.data.samples import load_samples
-from vllm_mixedq.planner.export import output_folder
+from vllm_mixedq.planner.export import resume
 from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.recipes.parsing import load_recipe
 from vllm_mixedq.schemes.targets import CPU, gpu
@@ -136,7 +136,7 @@ def test_what_transformers_is_said_to_refuse_it_does(request, tmp_path, model, r
     ],
 )
 def test_the_engine_serves_a_sharded_export(tmp_path, calibrated, monkeypatch, model_type, settings, recipe):
-    monkeypatch.setattr(output_folder, "SHARD_BYTES", 100_000)
+    monkeypatch.setattr(resume, "SHARD_BYTES", 100_000)
     source = write_model(tmp_path / "source", model_type, **settings)
     folder = calibrated(source, recipe, kv_scales=True, fold=True).folder
     assert len(list(folder.glob("model-*.safetensors"))) > 1

@@ -61,4 +61,4 @@ def test_activations_that_overflow_are_named(dense, text, tmp_path):
     source = edited_copy(dense, tmp_path / "source", lambda tensors: tensors[name].fill_(1e30))
     with pytest.raises(MixedqError, match="decoder layer 1"):
         quantize(source, "int4_g32", tmp_path / "out", rounding="gptq", data=text, windows=2, length=16)
-    assert list(tmp_path.iterdir()) == [source]
+    assert not (tmp_path / "out").exists()

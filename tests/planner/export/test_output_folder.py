@@ -6,8 +6,6 @@ import json
 import os
 import shutil
 import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,16 +13,8 @@ from types import SimpleNamespace
 import pytest
 
 from vllm_mixedq import MixedqError, explain, quantize
-from vllm_mixedq.planner.export import output_folder, replacement
-
-KILLED_AFTER_ONE_SHARD = """
-import os, signal, sys
-from vllm_mixedq import explain, quantize
-from vllm_mixedq.planner.export import output_folder
-save, output_folder.SHARD_BYTES = output_folder.save_file, 1000
-output_folder.save_file = lambda *arguments: (save(*arguments), os.kill(os.getpid(), signal.SIGKILL))
-quantize(sys.argv[1], "int4_g32", sys.argv[2])
-"""
+from vllm_mixedq.planner.export import output_folder, replacement, resume
+from vllm_mixedq.utils.messages import Messages
 
 
 def contents(folder):
@@ -195,7 +185,7 @@ def test_force_replaces_the_model_and_nothing_else(dense, tmp_path, monkeypatch)
     out = tmp_path / "out"
     out.mkdir()
     with monkeypatch.context() as patch:
-        patch.setattr(output_folder, "SHARD_BYTES", 100_000)
+        patch.setattr(resume, "SHARD_BYTES", 100_000)
         quantize(dense, "int8_g32", out)
     (out / "notes.txt").write_text("mine")
     before = contents(out)
@@ -221,10 +211,10 @@ def test_a_full_disk_keeps_the_old_model(dense, tmp_path, monkeypatch):
     def fail(_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    save = output_folder.save_file
+    save = resume.save_file
     for module, name, stand_in, message in [
         (shutil, "disk_usage", lambda _: SimpleNamespace(free=1), "0 are free"),
-        (output_folder, "save_file", lambda tensors, path, _: save(tensors, path / "nowhere"), "cannot write"),
+        (resume, "save_file", lambda tensors, path, _: save(tensors, path / "nowhere"), "cannot write"),
         (os, "fsync", fail, "No space left"),
     ]:
         with monkeypatch.context() as patch:
@@ -236,14 +226,6 @@ def test_a_full_disk_keeps_the_old_model(dense, tmp_path, monkeypatch):
 
 
 def test_two_runs_cannot_share_a_folder(dense, tmp_path):
-    with output_folder.OutputFolder(tmp_path / "out", 0), pytest.raises(MixedqError, match="another run"):
+    first = output_folder.OutputFolder(tmp_path / "out", 0, key="", force=False, messages=Messages(None))
+    with first, pytest.raises(MixedqError, match="another run"):
         quantize(dense, "int4_g32", tmp_path / "out")
-
-
-@pytest.mark.slow
-def test_a_kill_leaves_no_model_and_the_next_run_cleans_up(dense, tmp_path):
-    run = subprocess.run([sys.executable, "-c", KILLED_AFTER_ONE_SHARD, dense, tmp_path / "out"])
-    assert run.returncode == -signal.SIGKILL and list(tmp_path.rglob("1.partial"))
-    assert not (tmp_path / "out").exists() and not list(tmp_path.rglob("config.json"))
-    assert [quantize(dense, "int4_g32", tmp_path / "out").folder] == list(tmp_path.iterdir())
-    assert not list(tmp_path.rglob("*.partial"))

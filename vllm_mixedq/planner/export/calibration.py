@@ -7,6 +7,7 @@ the asymmetric calibration of Li et al., "GPTAQ", arXiv:2504.02692. Here it is o
 
 import contextlib
 import functools
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +17,14 @@ from torch import Tensor, nn
 from vllm_mixedq.errors import UnsupportedError, quoted
 from vllm_mixedq.numerics import codes, gptq
 from vllm_mixedq.numerics.weights import dequantize
-from vllm_mixedq.planner.export.rounding import InputGroup, RoundedLayer, groups_of, round_group, to_round
+from vllm_mixedq.planner.export.rounding import (
+    InputGroup,
+    RoundedLayer,
+    groups_of,
+    round_group,
+    round_plainly,
+    to_round,
+)
 from vllm_mixedq.planner.export.tracing import LayerTrace, can_fold, trace_layer, watching_stream
 from vllm_mixedq.planner.model.calls import SampleBatch
 from vllm_mixedq.planner.model.forward import require_finite_states
@@ -51,21 +59,27 @@ def _scale_for(largest: Tensor, element: Element) -> Tensor:
 class Calibrator:
     """Runs the calibration samples through a model. Call `advance` for each decoder layer in order."""
 
-    def __init__(
-        self, model: Model, plans: MatrixPlans, tokens: Tensor, *, fit: bool, fold: bool, kv_scales: bool
-    ) -> None:
+    def __init__(self, model: Model, plans: MatrixPlans, tokens: Tensor, *, fold: bool, kv_scales: bool) -> None:
         self._model, self._plans = model, plans
-        self._fit, self._fold, self._kv_scales = fit, fold, kv_scales
+        self._fold, self._kv_scales = fold, kv_scales
+        self._fit = any(shards[0].is_gptq for shards in plans.values())
         with model.loaded(None):
             self._reference, self._probe = model.start(tokens), model.start(tokens[:1, :_PROBE_TOKENS])
-        self._quantized = self._reference
-        self.unreached: list[str] = []
-        """Matrices that no token passed through, which GPTQ leaves to the caller."""
+        self._quantized = self._reference if self._fit else self._probe
+
+    def state(self) -> dict[str, Any]:
+        """Return all that `restore` needs to go on from the next layer."""
+        names = "_reference", "_probe", *(["_quantized"] if self._fit else [])
+        return {name: (getattr(self, name).hidden, getattr(self, name).state) for name in names}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        for name, (hidden, handed_on) in state.items():
+            setattr(self, name, replace(getattr(self, name), hidden=hidden, state=handed_on))
 
     @torch.no_grad()
-    def advance(self, layer_idx: int) -> RoundedLayer:
-        """Calibrate the next decoder layer, and return its weights and scales."""
-        model, done = self._model, RoundedLayer()
+    def advance(self, layer_idx: int, done: RoundedLayer) -> None:
+        """Calibrate the next decoder layer, and add its weights and scales to `done`."""
+        model = self._model
         with model.loaded(layer_idx):
             has_kv = self._kv_scales and attention_of(model, layer_idx) is not None
             trace, output = trace_layer(model, layer_idx, self._reference, has_kv)
@@ -76,12 +90,7 @@ class Calibrator:
                 self._probe = model.advance(layer_idx, self._probe) if self._fold else self._probe
                 self._quantized = _LayerFit(model, self._plans, trace, sources, done).run(layer_idx, self._quantized)
                 require_finite_states(model, self._quantized.hidden, f"the quantized decoder layer {layer_idx}")
-                wanted = (
-                    matrix for unit in model.units_in(layer_idx) for matrix in to_round(unit.matrices, self._plans)
-                )
-                self.unreached += [matrix.name for matrix in wanted if matrix not in done.weights]
         self._reference = output
-        return done
 
     def _add_static_scales(self, layer_idx: int, trace: LayerTrace, done: RoundedLayer, has_kv: bool) -> None:
         """Add activation and KV cache scales to `done`. A unit has one activation scale, as the kernels need."""
@@ -147,6 +156,11 @@ class _LayerFit:
                     scheme = None if plan.uses_stored_input_scale else plan.input
                     matrix.inputs = (InputRounding(matrix.rows, scheme, scale),)
                 for group in filter(None, (to_round(group, self._plans) for group in groups_of(unit))):
+                    if not any(self._plans[matrix][0].is_gptq for matrix in group):
+                        round_plainly(model, group, self._plans, self._done)
+                        for matrix in group:
+                            matrix.weight = dequantize(self._done.weights[matrix])
+                        continue
                     hook = functools.partial(self._reached, unit, group)
                     for matrix in group:
                         hooks.enter_context(matrix.register_forward_pre_hook(hook))
@@ -172,9 +186,9 @@ class _LayerFit:
         signed = all(self._plans[matrix][0].input is None for matrix in group)
         method = functools.partial(gptq.gptq, factored=factored, signed_scales=signed)
         values = (weight * factors).split([matrix.rows for matrix in group])
-        for matrix, rounded in round_group(group, values, self._plans, method).items():
-            self._done.weights[matrix] = rounded
-            matrix.weight = dequantize(rounded).div_(factors)
+        self._done.add(round_group(group, values, self._plans, method))
+        for matrix in group:
+            matrix.weight = dequantize(self._done.weights[matrix]).div_(factors)
 
     def _statistics(self, unit: Unit, matrix: Matrix, weight: Tensor, x: Tensor) -> tuple[Tensor, list[Tensor]]:
         """Return the Hessian, and `error.T @ x` for each half of the tokens where the output has a target."""
@@ -209,10 +223,12 @@ class _LayerFit:
             rounded = self._done.weights[source]
             scales = (rounded.scales / factors[:, None]).to(rounded.scales.dtype)
             self._done.weights[source] = replace(rounded, scales=scales)
+            self._done.num_folds += 1
             return factors
         if (name := self._model.weight_name(source)) is None:
             return torch.ones_like(factors)
         stored = self._model.files.read(name).to(factors.device)
         folded = (stored / factors).to(stored.dtype)
         self._done.tensors[name] = folded = folded.where(folded.isfinite() & (folded != 0), stored)
+        self._done.num_folds += 1
         return (stored.float() / folded.float()).nan_to_num_(1)

@@ -1,16 +1,23 @@
-"""What cannot be exported."""
+"""What an export will hold, and what cannot be exported."""
 
-from vllm_mixedq.checkpoints.formats.compressed_tensors_writer import format_of, why_not_exportable
-from vllm_mixedq.checkpoints.storage import why_not_16_bit
-from vllm_mixedq.errors import RecipeError, UnsupportedError, quoted
+from dataclasses import replace
+
+from vllm_mixedq.checkpoints.formats.compressed_tensors_writer import why_not_exportable
+from vllm_mixedq.checkpoints.storage import Storage, why_not_16_bit
+from vllm_mixedq.errors import RecipeError, quoted
 from vllm_mixedq.planner.export import portability
 from vllm_mixedq.planner.export.calibration import needs_input_scale
 from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.planner.model.modules import Matrix
+from vllm_mixedq.planner.model.outline import rule_warnings, why_not_transposed
 from vllm_mixedq.planner.model.units import MatrixPlans, Unit
-from vllm_mixedq.planner.model.weights import stored_matrix
+from vllm_mixedq.planner.model.weights import matrix_on_disk, stored_matrix
+from vllm_mixedq.recipes.plans import ShardPlan
+from vllm_mixedq.recipes.resolver import Resolver
+from vllm_mixedq.schemes.fallback import FallbackKind
 from vllm_mixedq.schemes.names import name_of
-from vllm_mixedq.schemes.schema import ActivationScheme, WeightScheme
+from vllm_mixedq.utils.formatting import counted
+from vllm_mixedq.utils.messages import Messages
 
 
 def schemes_of(matrix: Matrix, plans: MatrixPlans) -> portability.Schemes:
@@ -22,14 +29,7 @@ def shares_one_table(model: Model, plans: MatrixPlans) -> bool:
     return model.is_tied and plans[model.head][0].weight in (None, plans[model.embedding][0].weight)
 
 
-def why_not_transposed(weight: WeightScheme, input: ActivationScheme | None) -> str | None:
-    """Return why a layer that the model stores transposed, as GPT-2 does, cannot be exported in this scheme."""
-    if "pack-quantized" in format_of(weight, input):
-        return None
-    return "the model stores it transposed, and vLLM would transpose codes that are not packed"
-
-
-def require_exportable(model: Model, plans: MatrixPlans, recipe_name: str) -> None:
+def _require_exportable(model: Model, plans: MatrixPlans, recipe_name: str) -> None:
     """Raise if compressed-tensors cannot hold the plans, or if they quantize nothing."""
     for unit in model.units:
         for matrix in unit.matrices:
@@ -40,12 +40,58 @@ def require_exportable(model: Model, plans: MatrixPlans, recipe_name: str) -> No
                     f"{quoted(matrix.name)} as {name_of(plan.weight)} with input {name_of(plan.input)}: {reason}. "
                     "Give it another scheme, or serve the recipe directly."
                 )
-    own = {matrix.source.module for matrix in plans}
-    for module, tensors in model.files.checkpoint.tensors.modules.items():
-        if module not in own and (reason := why_not_16_bit(module, tensors)):
-            raise UnsupportedError(f"{reason}, outside the language model's layers. Start from the 16-bit model.")
+    for module in quantized_outside_units(model):
+        matrix_on_disk(model.files, module)
     if not any(shards[0].weight for shards in plans.values()):
         raise RecipeError(f"{recipe_name} quantizes no layer, so there is nothing to write. Give it a `weight`.")
+
+
+def quantized_outside_units(model: Model) -> dict[str, Storage]:
+    """Return how each quantized module that is in no unit is stored, such as a tower's."""
+    own, checkpoint = {matrix.source.module for matrix in model.stored}, model.files.checkpoint
+    modules = (name for name, tensors in checkpoint.tensors.modules.items() if why_not_16_bit(name, tensors))
+    return {
+        name: storage for name in modules if name not in own and (storage := checkpoint.storage_of((name,), (), None))
+    }
+
+
+def export_plans(model: Model, resolver: Resolver, rounding: str | None, messages: Messages) -> MatrixPlans:
+    """Return what to write: the recipe's plans, with `rounding` if it is given. Raise if that cannot be written."""
+    plans = model.resolve(resolver)
+    messages.warn(*rule_warnings(resolver), *resolver.warnings(), *_fallbacks(plans), *model.unplanned_warnings())
+    for unit in model.units:
+        if unit.is_draft and any(needs_input_scale(plans[matrix][0]) for matrix in unit.matrices):
+            messages.warn("no text passes through the MTP layers, so they get no input scales and stay as stored.")
+            plans |= {matrix: model.stored[matrix] for matrix in unit.matrices}
+        for matrix in unit.matrices:
+            plans[matrix] = tuple(_with_rounding(plan, rounding) for plan in plans[matrix])
+            if unit.layer_idx is None or unit.is_draft:
+                if unit.is_draft and plans[matrix][0].is_gptq:
+                    messages.warn("no text passes through the MTP layers, so they are rounded with `clip`.")
+                plans[matrix] = tuple(replace(plan, is_gptq=False) for plan in plans[matrix])
+    _require_exportable(model, plans, resolver.recipe.source)
+    if others := list(quantized_outside_units(model)):
+        messages.warn(
+            f"{counted(len(others), 'quantized layer')} outside the decoder layers' linear layers and experts, "
+            f"such as {quoted(others[0])}, will be written in 16 bits."
+        )
+    return plans
+
+
+def _with_rounding(plan: ShardPlan, rounding: str | None) -> ShardPlan:
+    if rounding is None or plan.is_as_stored or plan.weight is None:
+        return plan
+    return replace(plan, rounding="rtn" if rounding == "rtn" else "clip", is_gptq=rounding == "gptq")
+
+
+def _fallbacks(plans: MatrixPlans) -> list[str]:
+    """Return a warning for each fallback that changes what is stored."""
+    first_names: dict[str, str] = {}
+    for matrix, shards in plans.items():
+        for step in shards[0].fallbacks:
+            if step.kind is not FallbackKind.KERNEL:
+                first_names.setdefault(str(step), matrix.name)
+    return [f"{step} (as in {quoted(name)})" for step, name in first_names.items()]
 
 
 def _why_not(model: Model, unit: Unit, matrix: Matrix, plans: MatrixPlans) -> str | None:
@@ -58,7 +104,12 @@ def _why_not(model: Model, unit: Unit, matrix: Matrix, plans: MatrixPlans) -> st
         return reason
     if unit.layer_idx is None and needs_input_scale(plan):
         return "input scales are calibrated only inside the decoder layers"
-    if plan.storage and plan.is_as_stored and any(slot.role == "column_groups" for slot in plan.storage.specs):
+    if (
+        model.files.has_weights
+        and plan.storage
+        and plan.is_as_stored
+        and any(slot.role == "column_groups" for slot in plan.storage.specs)
+    ):
         stored = stored_matrix(model.files, matrix, plan.storage, model.device).weight()
         if stored.column_order is not None:
             return "its groups are stored out of order (act-order)"

@@ -9,23 +9,18 @@ import shutil
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
 from vllm_mixedq.errors import MixedqError, printable
 from vllm_mixedq.planner.export import replacement
 from vllm_mixedq.planner.export.replacement import CONFIG
+from vllm_mixedq.planner.export.resume import Progress
 from vllm_mixedq.utils.formatting import cause_of
+from vllm_mixedq.utils.messages import Messages
 from vllm_mixedq.utils.output import write_failure
-
-SHARD_BYTES = 2 << 30
-COMPANIONS = (
-    *("tokenizer*", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "tekken.json", "*_tokens*.json"),
-    *("chat_template*", "generation_config.json", "*processor_config.json", "*.py", "LICENSE*", "NOTICE*"),
-)
-"""What a model needs beside its config and weights, and its licence."""
 
 _STAGING = ".mixedq-partial"
 
@@ -69,17 +64,18 @@ def _write_errors(output: Path) -> Iterator[None]:
 class OutputFolder:
     """A checkpoint being written. Its files gather in a hidden folder, until `finish` moves them."""
 
-    def __init__(self, output: Path, expected_bytes: int, *, force: bool = False) -> None:
-        self._output = output
-        self._force = force
-        self._expected_bytes = expected_bytes
-        self._staging = output / _STAGING if output.exists() else output.with_name(f".{output.name}{_STAGING}")
-        self._is_finished = False
-        self._pending: dict[str, Tensor] = {}
-        self._pending_bytes = 0
-        self._shards: list[list[str]] = []
-        self.total_bytes = 0
-        self.warnings: list[str] = []
+    def __init__(self, output: Path, expected_bytes: int, *, key: str, force: bool, messages: Messages) -> None:
+        """A run that was stopped is resumed if it had the same `key`."""
+        self._output, self._expected_bytes, self._key = output, expected_bytes, key
+        self._force, self._messages = force, messages
+        beside = output.absolute().parent / f".{output.name}{_STAGING}"
+        self._staging = output / _STAGING if output.exists() and not beside.exists() else beside
+        self._progress: Progress | None = None
+
+    @property
+    def progress(self) -> Progress:
+        assert self._progress is not None
+        return self._progress
 
     def __enter__(self) -> "OutputFolder":
         with _write_errors(self._output), contextlib.ExitStack() as cleanup:
@@ -92,83 +88,84 @@ class OutputFolder:
                 raise MixedqError(f"another run is writing {printable(str(self._output))}. Wait for it.") from None
             except OSError:
                 pass  # Some network file systems have no locks.
-            cleanup.callback(self._discard_unfinished)
-            for left_by_a_killed_run in self._staging.iterdir():
-                left_by_a_killed_run.unlink()
-            if (free := shutil.disk_usage(self._staging).free) < self._expected_bytes:
-                raise OSError(errno.ENOSPC, f"it needs {self._expected_bytes >> 20} MiB, and {free >> 20} are free")
+            cleanup.callback(self._leave_staging)
+            self._progress = progress = Progress(self._staging, self._key)
+            if progress.was_discarded:
+                self._messages.say("starting again: the work of a stopped run is damaged, or was for other inputs")
+            needed = self._expected_bytes - progress.total_bytes
+            if (free := shutil.disk_usage(self._staging).free) < needed:
+                raise OSError(errno.ENOSPC, f"it needs {needed >> 20} MiB, and {free >> 20} are free")
             self._cleanup = cleanup.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    def _discard_unfinished(self) -> None:
-        if not self._is_finished:
+    def _leave_staging(self) -> None:
+        if self._progress is None:  # It was stopped while it checked an earlier run's work.
+            with contextlib.suppress(OSError):
+                self._staging.rmdir()
+        elif self._progress.steps_done and self._progress.model_folder.exists():
+            self._messages.say(
+                f"the work so far is kept in {printable(str(self._staging))}. "
+                "Run the same command to resume, or delete that folder."
+            )
+        else:
             shutil.rmtree(self._staging, ignore_errors=True)
 
     def add(self, tensors: Mapping[str, Tensor]) -> None:
         """Add tensors, all to one shard."""
-        size = sum(tensor.nbytes for tensor in tensors.values())
-        if self._pending and self._pending_bytes + size > SHARD_BYTES:
-            self._write_shard()
-        # Copies, since safetensors refuses tensors that share memory.
-        self._pending |= {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
-        self._pending_bytes += size
-        self.total_bytes += size
+        with _write_errors(self._output):
+            self.progress.add(tensors)
+
+    def end_step(self, state: Mapping[str, Any]) -> None:
+        """Save what was added, so that a later run resumes from here with `state`."""
+        with _write_errors(self._output):
+            self.progress.end_step(state)
 
     def write(self, name: str, text: str) -> None:
         with _write_errors(self._output):
-            (self._staging / name).write_text(text, encoding="utf-8")
+            (self.progress.model_folder / name).write_text(text, encoding="utf-8")
 
-    def copy(self, path: Path) -> None:
+    def copy(self, name: str, path: Path) -> None:
         with _write_errors(self._output):
-            shutil.copyfile(path, self._staging / path.name)
+            destination = self.progress.model_folder / name
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, destination)
 
     def finish(self, config: Mapping[str, object]) -> None:
-        """Write the last shard, the index and the config, and move everything into place."""
-        self._write_shard()
-        count = len(self._shards)
-        weight_map: dict[str, str] = {}
+        """Write the shards, their index and the config, and move everything into place."""
+        folder = self.progress.model_folder
         with _write_errors(self._output):
-            for number, names in enumerate(self._shards, 1):
-                file = "model.safetensors" if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
-                (self._staging / f"{number}.partial").rename(self._staging / file)
-                weight_map |= dict.fromkeys(names, file)
-            if count > 1 or self._has_other_safetensors():
-                index = {"metadata": {"total_size": self.total_bytes}, "weight_map": weight_map}
+            weight_map = self.progress.make_shards()
+            if len(set(weight_map.values())) > 1 or self._has_other_safetensors():
+                index = {"metadata": {"total_size": self.progress.total_bytes}, "weight_map": weight_map}
                 self.write("model.safetensors.index.json", json.dumps(index, indent=1, sort_keys=True) + "\n")
             self.write(CONFIG, json.dumps(config, indent=2) + "\n")
-            mode = (self._staging / CONFIG).stat().st_mode
-            for path in self._staging.iterdir():
+            mode = (folder / CONFIG).stat().st_mode
+            for path in filter(Path.is_file, folder.rglob("*")):
                 path.chmod(mode)  # safetensors writes files that only their owner can read
                 with path.open("rb") as written:
                     os.fsync(written.fileno())
-        self._is_finished = True
         self._publish()
 
     def _has_other_safetensors(self) -> bool:
         """Return whether the output holds files, such as an adapter, that vLLM would load if there were no index."""
-        present = set(self._output.glob("*.safetensors"))
-        return bool(present and present - replacement.weight_files(self._output))
-
-    def _write_shard(self) -> None:
-        self._shards.append(list(self._pending))
-        with _write_errors(self._output):
-            save_file(self._pending, self._staging / f"{len(self._shards)}.partial", {"format": "pt"})
-        self._pending, self._pending_bytes = {}, 0
+        folders = self._output, self.progress.model_folder
+        found = ((folder, set(folder.glob("*.safetensors"))) for folder in folders)
+        return any(present - replacement.weight_files(folder) for folder, present in found if present)
 
     def _publish(self) -> None:
         """Move the finished model into place. If that fails, it stays on disk and the error says where."""
-        finished = self._staging
+        finished = self.progress.model_folder
         try:
             # The next run clears the staging folder.
-            finished = finished.rename(finished.with_name(f"mixedq-finished-{uuid.uuid4().hex[:8]}"))
+            finished = finished.rename(self._staging.with_name(f"mixedq-finished-{uuid.uuid4().hex[:8]}"))
             if not self._output.exists():
                 finished.rename(self._output)
                 return
             if self._force or not replacement.in_the_way(self._output, os.listdir(finished)):
-                self.warnings += replacement.replace_model(self._output, finished)
+                self._messages.warn(*replacement.replace_model(self._output, finished))
                 return
             cause = "a model's files were put there during the run"
         except OSError as failure:

@@ -1,6 +1,7 @@
 """Round a layer's matrices for export, where that needs no calibration."""
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -14,7 +15,7 @@ from vllm_mixedq.planner.model import weights
 from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.planner.model.modules import Matrix
 from vllm_mixedq.planner.model.units import MatrixPlans, Unit
-from vllm_mixedq.schemes.schema import Rounding, WeightScheme
+from vllm_mixedq.schemes.schema import WeightScheme
 
 InputGroup = tuple[Matrix, ...]
 """Matrices that read the same input."""
@@ -28,6 +29,13 @@ class RoundedLayer:
     input_scales: dict[Matrix, Tensor] = field(default_factory=dict)
     tensors: dict[str, Tensor] = field(default_factory=dict)
     """Norms with scales folded in, and KV scales."""
+    num_folds: int = 0
+    on_rounded: Callable[[int], object] = lambda count: None
+    """Is told how many more weights have been rounded."""
+
+    def add(self, rounded: Mapping[Matrix, QuantizedWeight]) -> None:
+        self.weights |= rounded
+        self.on_rounded(sum(matrix.rows * matrix.cols for matrix in rounded))
 
 
 def groups_of(unit: Unit) -> Iterator[InputGroup]:
@@ -61,10 +69,8 @@ def round_group(
     return parts
 
 
-def round_the_rest(
-    model: Model, layer_idx: int | None, plans: MatrixPlans, rounding: Rounding | None, done: RoundedLayer
-) -> None:
-    """Add to `done` the weights that stay as stored, and round any that it lacks: by default as the recipe says."""
+def round_the_rest(model: Model, layer_idx: int | None, plans: MatrixPlans, done: RoundedLayer) -> None:
+    """Add to `done` the weights that stay as stored, and round any that it lacks."""
     for unit in model.units_in(layer_idx):
         for matrix in unit.matrices:
             plan = plans[matrix][0]
@@ -75,14 +81,12 @@ def round_the_rest(
                 if plan.uses_stored_input_scale:
                     done.input_scales[matrix] = stored.input_scale()
         for group in groups_of(unit):
-            left = [matrix for matrix in to_round(group, plans) if matrix not in done.weights]
-            for how in dict.fromkeys(rounding or plans[matrix][0].rounding for matrix in left):
-                alike = tuple(matrix for matrix in left if (rounding or plans[matrix][0].rounding) == how)
-                done.weights |= _round_plainly(model, alike, plans, how)
+            round_plainly(model, tuple(m for m in to_round(group, plans) if m not in done.weights), plans, done)
 
 
-def _round_plainly(
-    model: Model, group: InputGroup, plans: MatrixPlans, rounding: Rounding
-) -> dict[Matrix, QuantizedWeight]:
-    values, name = [model.read(matrix) for matrix in group], quoted(group[0].name)
-    return round_group(group, values, plans, lambda value, scheme: quantize(value, scheme, rounding, name=name))
+def round_plainly(model: Model, group: InputGroup, plans: MatrixPlans, done: RoundedLayer) -> None:
+    """Round each matrix as its plan says, with no calibration."""
+    for rounding in dict.fromkeys(plans[matrix][0].rounding for matrix in group):
+        alike = tuple(matrix for matrix in group if plans[matrix][0].rounding == rounding)
+        method = functools.partial(quantize, rounding=rounding, name=quoted(alike[0].name))
+        done.add(round_group(alike, [model.read(matrix) for matrix in alike], plans, method))

@@ -1,35 +1,43 @@
 """Quantize a model as a recipe says, and write it as a compressed-tensors checkpoint."""
 
-import json
+import hashlib
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, get_args
 
-import yaml
+from torch import Tensor
 
 from vllm_mixedq import __version__
-from vllm_mixedq.documents.files import MAX_FILE_BYTES, read_text
 from vllm_mixedq.errors import MixedqError, RecipeError, UnsupportedError, printable, quoted
 from vllm_mixedq.planner.data.sample_size import QUANTIZE_SAMPLES
 from vllm_mixedq.planner.data.samples import load_samples
-from vllm_mixedq.planner.data.sources import data_name
-from vllm_mixedq.planner.export import checks, verdicts
+from vllm_mixedq.planner.data.sources import DataSource, data_name
+from vllm_mixedq.planner.export import checks, model_card, recipe_copy, verdicts
 from vllm_mixedq.planner.export.calibration import Calibrator, attention_of, needs_input_scale
-from vllm_mixedq.planner.export.output_folder import COMPANIONS, OutputFolder, check_output
+from vllm_mixedq.planner.export.companions import companion_files
+from vllm_mixedq.planner.export.config import export_config
+from vllm_mixedq.planner.export.estimate import estimate_quantize
+from vllm_mixedq.planner.export.output_folder import OutputFolder, check_output
 from vllm_mixedq.planner.export.replacement import RECIPE_FILE
-from vllm_mixedq.planner.export.rounding import RoundedLayer, round_the_rest
+from vllm_mixedq.planner.export.rounding import RoundedLayer, round_the_rest, to_round
 from vllm_mixedq.planner.export.writer import CheckpointWriter
 from vllm_mixedq.planner.model import sizes
+from vllm_mixedq.planner.model.costs.estimate import RunEstimate
 from vllm_mixedq.planner.model.files import ModelFiles
+from vllm_mixedq.planner.model.fingerprint import content_fingerprint
 from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.planner.model.units import MatrixPlans
 from vllm_mixedq.recipes.parsing import RecipeSource, load_recipe
-from vllm_mixedq.schemes.fallback import FallbackKind
+from vllm_mixedq.schemes.names import name_of
 from vllm_mixedq.schemes.targets import gpu, parse_target
 from vllm_mixedq.utils import extras
-from vllm_mixedq.utils.progress import with_progress
+from vllm_mixedq.utils.cache import json_digest
+from vllm_mixedq.utils.messages import Messages
+from vllm_mixedq.utils.progress import progress_bar
+from vllm_mixedq.utils.spellings import tp_size
 
 ExportRounding = Literal["rtn", "clip", "gptq"]
 
@@ -48,6 +56,8 @@ class Export:
     """The layers that vLLM does not load without this plugin, each with the reason."""
     transformers_refuses: dict[str, str]
     warnings: list[str]
+    estimate: RunEstimate | None = None
+    """The time and memory that the run was expected to take."""
 
 
 def quantize(
@@ -56,104 +66,177 @@ def quantize(
     output: str | os.PathLike[str],
     *,
     rounding: ExportRounding | None = None,
-    data: str | os.PathLike[str] | None = None,
+    data: DataSource | None = None,
     num_calibration_samples: int | None = None,
     max_seq_length: int | None = None,
     windows: int | None = None,
     length: int | None = None,
     target: str | None = None,
+    tensor_parallel_size: int | None = None,
+    tp: int | None = None,
     kv_scales: bool = False,
     fold: bool = False,
     force: bool = False,
+    dry_run: bool = False,
     revision: str | None = None,
     trust_remote_code: bool = False,
+    say: Callable[[str], None] | None = None,
 ) -> Export:
     """Write `model` to the folder `output`. With no `rounding`, each layer has the recipe's.
 
-    `windows` and `length` are other names for `num_calibration_samples` and `max_seq_length`.
+    With `dry_run`, nothing is written, and the result says what would be. Notes and warnings go to `say`, or the log.
+    `windows`, `length` and `tp` are other names for the three arguments before them.
     """
     sample_size = QUANTIZE_SAMPLES.overridden(
         num_calibration_samples=num_calibration_samples, max_seq_length=max_seq_length, windows=windows, length=length
     )
+    tp = tp_size(tensor_parallel_size=tensor_parallel_size, tp=tp)
     if rounding not in (None, *get_args(ExportRounding)):
         raise RecipeError(f"unknown rounding {quoted(rounding)}. Use rtn, clip or gptq.")
-    loaded = load_recipe(recipe)
+    loaded, recipe_text, messages = load_recipe(recipe), recipe_copy.recipe_text(recipe), Messages(say)
     chosen = parse_target(target) if target else loaded.target or _WIDEST_TARGET
     folder = Path(output).expanduser()
     extras.require("accelerate")
-    source = Model(ModelFiles(model, revision=revision, trust_remote_code=trust_remote_code))
-    check_output(folder, source.files.folder, force)
-    resolver = source.resolver(loaded, chosen, for_export=True)
-    plans = source.resolve(resolver)
-    warnings = [*map(str, resolver.usage.unused()), *resolver.warnings(), *_fallbacks(plans)]
-    checks.require_exportable(source, plans, loaded.source)
+    source = Model(ModelFiles(model, revision=revision, trust_remote_code=trust_remote_code, headers_only=dry_run))
+    if not dry_run:
+        check_output(folder, source.files.folder, force)
+    plans = checks.export_plans(source, source.resolver(loaded, chosen, for_export=True), rounding, messages)
+    fitted = {matrix for matrix, shards in plans.items() if shards[0].is_gptq}
+    if not fitted and rounding is None and recipe_copy.was_planned_for_gptq(recipe_text):
+        messages.warn(f"{loaded.source} was planned for GPTQ, and does not ask for it. Add `rounding: gptq` to it.")
+    needs_text = bool(fitted) or kv_scales or any(needs_input_scale(shards[0]) for shards in plans.values())
     if kv_scales and not any(attention_of(source, layer_idx) for layer_idx in range(len(source.layers))):
         raise UnsupportedError(f"{quoted(model)} has no attention with plain keys and values. Leave out --kv-scales.")
-    is_gptq = rounding == "gptq"
-    needs_text = is_gptq or kv_scales or any(needs_input_scale(shards[0]) for shards in plans.values())
-    if data is not None and not needs_text:
+    if data is not None and not needs_text and rounding != "gptq":
         raise MixedqError("nothing here is calibrated, so --data would not be read. Add --rounding gptq, or drop it.")
-
-    if fold and not is_gptq:
+    if fold and not fitted and rounding != "gptq":
         raise MixedqError("--fold is a step of GPTQ. Add --rounding gptq, or drop it.")
-
-    note = f"Written by mixedq {__version__} with rounding {rounding or 'as below'}"
-    text_name = "the model's own text" if data is None else printable(data_name(data))
-    if needs_text:
-        note += f", calibrated on {sample_size} of {text_name}"
-    with OutputFolder(folder, sizes.total_bytes(source, plans), force=force) as out:
-        out.write(RECIPE_FILE, f"# {note}. The checkpoint serves with no recipe.\n{_recipe_text(recipe)}")
-        for path in {path for pattern in COMPANIONS for path in source.files.folder.glob(pattern) if path.is_file()}:
-            out.copy(path)
-        calibrator = None
-        if needs_text:
-            tokens = load_samples(source, data, sample_size)
-            calibrator = Calibrator(source, plans, tokens, fit=is_gptq, fold=fold, kv_scales=kv_scales)
-        writer = CheckpointWriter(source, plans, out)
-        for layer_idx in with_progress([*range(len(source.layers) + source.num_draft_layers), None], "Quantizing"):
-            done = (
-                calibrator.advance(layer_idx)
-                if calibrator and layer_idx in range(len(source.layers))
-                else RoundedLayer()
-            )
-            round_the_rest(source, layer_idx, plans, "clip" if rounding == "gptq" else rounding, done)
-            writer.add(layer_idx, done)
-        writer.finish(kv_scales)
-    warnings += out.warnings
-    if calibrator and calibrator.unreached:
-        warnings.append(
-            f"no token reached {len(calibrator.unreached)} matrices, such as {quoted(calibrator.unreached[0])}, "
-            "so they were rounded with `clip`. A larger --num-calibration-samples may reach them."
-        )
-    return Export(
+    estimate = estimate_quantize(
+        source, plans, sample_size, gptq_matrices=fitted, is_calibrated=needs_text, has_data=data is not None
+    )
+    export = Export(
         folder=folder,
         bits=sizes.bits_per_weight(source, plans),
-        total_bytes=out.total_bytes,
-        stock_refuses=verdicts.stock_refusals(source, plans),
+        total_bytes=sizes.total_bytes(source, plans),
+        stock_refuses=verdicts.stock_refusals(source, plans, tp),
         transformers_refuses=verdicts.transformers_refusals(source, plans),
-        warnings=warnings,
+        warnings=messages.warnings,
+        estimate=estimate,
+    )
+    if dry_run:
+        return export
+
+    companions, base = companion_files(source.files), model_card.describe_base(source.files)
+    messages.warn(*companions.warnings, *base.warnings)
+    for line in estimate.lines():
+        messages.say(line)
+    tokens = load_samples(source, data, sample_size, say=messages.say) if needs_text else None
+    facts = model_card.CardFacts(
+        base=base,
+        weights_by_scheme=_weights_by_scheme(plans),
+        bits=export.bits,
+        total_bytes=export.total_bytes,
+        rounding=_roundings(plans) + (" with --fold" if fold else ""),
+        text=None if tokens is None else "the model's own text" if data is None else data_name(data),
+        samples=None if tokens is None else str(sample_size),
+        stock_refuses=export.stock_refuses,
+        transformers_refuses=export.transformers_refuses,
+        tensor_parallel_size=tp,
+        licence_files=companions.licence_files,
+        serve_flags=["--trust-remote-code"] if trust_remote_code else [],
+    )
+    key = _run_key(source, plans, tokens, fold=fold, kv_scales=kv_scales)
+    with OutputFolder(folder, export.total_bytes, key=key, force=force, messages=messages) as out:
+        for name, path in companions.paths.items():
+            out.copy(name, path)
+        _write_layers(source, plans, tokens, out, messages, fold=fold, kv_scales=kv_scales)
+        out.write(RECIPE_FILE, f"# {_how_written(facts)}\n{recipe_copy.without_predictions(recipe_text)}")
+        out.write(model_card.README, model_card.render(replace(facts, total_bytes=out.progress.total_bytes)))
+        out.finish(export_config(source, plans, has_kv_scales=kv_scales))
+    return replace(export, total_bytes=out.progress.total_bytes, warnings=messages.warnings)
+
+
+def _write_layers(
+    model: Model,
+    plans: MatrixPlans,
+    tokens: Tensor | None,
+    out: OutputFolder,
+    messages: Messages,
+    *,
+    fold: bool,
+    kv_scales: bool,
+) -> None:
+    """Round and write each layer that an earlier run has not, and last of all what is outside the layers."""
+    steps = [*range(len(model.layers) + model.num_draft_layers), None]
+    first, saved, writer = out.progress.steps_done, out.progress.state, CheckpointWriter(model, plans, out)
+    writer.replaced.update(saved.get("replaced", ()))
+    unreached, num_folds, calibrator = saved.get("unreached", []), saved.get("num_folds", 0), None
+    if first:
+        messages.say(f"resuming, with {max(0, len(model.layers) - first)} decoder layers left")
+    if tokens is not None and first < len(model.layers):
+        calibrator = Calibrator(model, plans, tokens, fold=fold, kv_scales=kv_scales)
+        calibrator.restore(saved.pop("calibrator", {}))
+    matrices = [to_round(tuple(m for unit in model.units_in(step) for m in unit.matrices), plans) for step in steps]
+    total = sum(matrix.rows * matrix.cols for own in matrices[first:] for matrix in own)
+    with progress_bar("Quantizing", unit=" weights", total=total, delay=2) as bar:
+        for layer_idx, own in zip(steps[first:], matrices[first:], strict=True):
+            done = RoundedLayer(on_rounded=bar.update)
+            if calibrator is not None and layer_idx is not None:
+                calibrator.advance(layer_idx, done)
+                unreached += [m.name for m in own if plans[m][0].is_gptq and m not in done.weights]
+                calibrator = calibrator if layer_idx + 1 < len(model.layers) else None
+            round_the_rest(model, layer_idx, plans, done)
+            writer.add(layer_idx, done)
+            num_folds += done.num_folds
+            if layer_idx is None:
+                writer.add_the_rest()
+            state = {"replaced": list(writer.replaced), "unreached": unreached, "num_folds": num_folds}
+            out.end_step(state | {"calibrator": calibrator.state() if calibrator else {}})
+    if unreached:
+        messages.warn(
+            f"no token reached {len(unreached)} matrices, such as {quoted(unreached[0])}, "
+            "so they were rounded with `clip`. A larger --num-calibration-samples may reach them."
+        )
+    if fold and not num_folds:
+        messages.warn(
+            "--fold did nothing: it needs an integer layer with 16-bit activations that alone reads a plain norm, "
+            "or a quantized up projection."
+        )
+
+
+def _run_key(model: Model, plans: MatrixPlans, tokens: Tensor | None, *, fold: bool, kv_scales: bool) -> str:
+    """Return a hash of everything that an export's tensors depend on."""
+    schemes = [
+        (matrix.name, plan.scheme_names, plan.rounding, plan.is_gptq)
+        for matrix, shards in plans.items()
+        for plan in shards
+    ]
+    text = None if tokens is None else [tokens.shape, hashlib.sha256(tokens.numpy().tobytes()).hexdigest()]
+    return json_digest([__version__, content_fingerprint(model.files), schemes, text, fold, kv_scales])
+
+
+def _weights_by_scheme(plans: MatrixPlans) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for matrix, (plan, *_) in plans.items():
+        name = name_of(plan.weight) if plan.weight else "16-bit"
+        counts[name + (f" with {name_of(plan.input)} activations" if plan.input else "")] += matrix.rows * matrix.cols
+    return counts
+
+
+def _roundings(plans: MatrixPlans) -> str:
+    """Return the roundings that are really used."""
+    rounded = (plan for plan, *_ in plans.values() if plan.weight and not plan.is_as_stored)
+    return (
+        " and ".join(
+            sorted(
+                {"gptq" if plan.is_gptq else plan.rounding for plan in rounded}, key=lambda name: (name != "gptq", name)
+            )
+        )
+        or "none"
     )
 
 
-def _fallbacks(plans: MatrixPlans) -> list[str]:
-    """Return a warning for each fallback that changes what is stored."""
-    first_names: dict[str, str] = {}
-    for matrix, shards in plans.items():
-        for step in shards[0].fallbacks:
-            if step.kind is not FallbackKind.KERNEL:
-                first_names.setdefault(str(step), matrix.name)
-    return [f"{step} (as in {quoted(name)})" for step, name in first_names.items()]
-
-
-def _recipe_text(recipe: RecipeSource) -> str:
-    """Return the recipe as the user wrote it, for the copy that goes in the folder."""
-    if recipe is None:
-        return "{}\n"
-    if isinstance(recipe, Mapping):
-        return yaml.safe_dump(json.loads(json.dumps(dict(recipe), default=str)), sort_keys=False)
-    path = os.path.expanduser(recipe)
-    if os.path.isfile(path):
-        return read_text(Path(path), MAX_FILE_BYTES, RecipeError)
-    if os.path.exists(path) and not os.path.isdir(path):
-        return "# The recipe came through a pipe. config.json has each layer's scheme.\n"
-    return f"{recipe}\n" if path.lstrip().startswith("{") else f"weight: {recipe}\n"
+def _how_written(facts: model_card.CardFacts) -> str:
+    note = f"Written by mixedq {__version__} with rounding {facts.rounding}"
+    note += f", calibrated on {facts.samples} of {printable(facts.text)}" if facts.text else ""
+    return f"{note}. The checkpoint serves with no recipe."

@@ -55,6 +55,12 @@ def file_hashes(paths: Iterable[Path]) -> dict[Path, str]:
         raise CheckpointError(f"cannot read {name}: {cause_of(failure)}. Download or copy the file again.") from None
 
 
+def are_known(paths: Iterable[Path]) -> bool:
+    """Return whether `file_hashes` would read no large file."""
+    large = (path for path in paths if path.stat().st_size >= MIN_REMEMBERED_BYTES)
+    return all(_blob_name(path) or _remembered(path) for path in large)
+
+
 def is_unedited_blob(path: Path) -> bool:
     """Return whether `path` is a link of the hub's cache, and its file was not written after the link was made."""
     is_blob = path.is_symlink() and path.readlink().parent.name == "blobs"

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from vllm_mixedq.checkpoints.checkpoint import Checkpoint
 from vllm_mixedq.checkpoints.headers import TensorInfo
-from vllm_mixedq.checkpoints.model_files import open_checkpoint
+from vllm_mixedq.checkpoints.model_files import headers_from_hub, open_checkpoint
 from vllm_mixedq.errors import CheckpointError, printable, quoted
 from vllm_mixedq.utils.formatting import cause_of
 
@@ -28,11 +28,17 @@ _NOT_DOWNLOADED = ["*/*", "consolidated*"]
 class ModelFiles:
     """A model's files, with the settings that every reader of them needs.
 
-    `source` is a folder, or a hub id whose `revision` is downloaded if it is not cached.
+    `source` is a folder, or a hub id whose `revision` is downloaded if it is not cached. With `headers_only` it is not,
+    and `has_weights` is then false.
     """
 
     def __init__(
-        self, source: str | os.PathLike[str], *, revision: str | None = None, trust_remote_code: bool = False
+        self,
+        source: str | os.PathLike[str],
+        *,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+        headers_only: bool = False,
     ) -> None:
         self.source = os.path.expanduser(source)
         self.trust_remote_code = trust_remote_code
@@ -40,7 +46,12 @@ class ModelFiles:
         self.folder = Path(self.source)
         self.commit: str | None = None
         """The commit that a hub model's revision resolved to. A folder has none."""
-        if not self.folder.is_dir():
+        self.has_weights = self.folder.is_dir() or bool(self.checkpoint.tensors) or not headers_only
+        if not self.has_weights:
+            self.folder, self.checkpoint = headers_from_hub(self.source, revision)
+            if trust_remote_code:
+                _download(self.source, revision, ["*.py"])
+        elif not self.folder.is_dir():
             self.folder = _hub_folder(self.source, revision, is_cached=bool(self.checkpoint.tensors))
             self.commit = self.folder.name
             self.checkpoint = open_checkpoint(str(self.folder), fetch_headers=False)
@@ -52,7 +63,8 @@ class ModelFiles:
         self._kept: dict[str, Tensor] | None = None
         self._open: dict[str, Any] = {}
         self._mapped_bytes = 0
-        self._versions = {name: self._version_of(name) for name in sorted({t.file for t in self.tensors.values()})}
+        shards = sorted({info.file for info in self.tensors.values()}) if self.has_weights else []
+        self._versions = {name: self._version_of(name) for name in shards}
         if not self.tensors:
             raise CheckpointError(
                 f"{quoted(self.source)} has no safetensors files. Download its weights, or save them in that format."
@@ -114,19 +126,25 @@ class ModelFiles:
 
     @property
     def total_bytes(self) -> int:
-        return sum(size for size, _ in self._versions.values())
+        return sum(info.nbytes for info in self.tensors.values())
 
 
 def _hub_folder(model: str, revision: str | None, *, is_cached: bool) -> Path:
     """Return a hub model's snapshot folder, downloading it unless its weights are cached."""
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub import try_to_load_from_cache
 
     if is_cached:
         return Path(str(try_to_load_from_cache(model, "config.json", revision=revision))).parent
+    return _download(model, revision, _DOWNLOADED)
+
+
+def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
     try:
         return Path(
-            snapshot_download(model, revision=revision, allow_patterns=_DOWNLOADED, ignore_patterns=_NOT_DOWNLOADED)
+            snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=_NOT_DOWNLOADED)
         )
     except Exception as failure:  # network errors are those of whichever HTTP client the hub library uses
         cause = cause_of(failure)
-        raise CheckpointError(f"the weights of {quoted(model)} could not be downloaded ({cause}). Try again.") from None
+        raise CheckpointError(f"the files of {quoted(model)} could not be downloaded ({cause}). Try again.") from None

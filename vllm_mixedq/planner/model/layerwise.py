@@ -79,22 +79,22 @@ class Model:
             for unit in self.units
         ]
         active = getattr(self.config, "num_experts_per_tok", None) or 0
-        return Outline(units, 2 * self._skeleton.num_other_weights(), self.is_tied, self._skeleton.served_dtype, active)
+        other_bytes = 2 * self._skeleton.num_other_weights()
+        return Outline(units, other_bytes, self.is_tied, self._skeleton.served_dtype, active, self.warnings())
+
+    def unplanned_warnings(self) -> list[str]:
+        """Return a warning if some of the language model's matrices are in no unit."""
+        unplanned = self._skeleton.unplanned()
+        names = ", ".join(map(quoted, unplanned[:3])) + (f" and {len(unplanned) - 3} more" if unplanned[3:] else "")
+        return [f"only decoder layers' linear layers and experts are quantized, and not {names}."] if unplanned else []
 
     def warnings(self) -> list[str]:
-        """Return what a user should know of how this model is run."""
-        found = []
-        if unplanned := self._skeleton.unplanned():
-            found.append(
-                f"{len(unplanned)} matrices, such as {quoted(unplanned[0])}, are not linear layers or experts of a "
-                "decoder layer. plan, quantize and eval leave them unquantized."
-            )
-        if not self.has_head:
-            found.append(
-                "the model has no output head, so its embedding stands in for one. KL then measures the change in its "
-                "last hidden states, and perplexity means nothing."
-            )
-        return found
+        """Return what someone who reads this model's KL should know."""
+        headless = (
+            "the model has no output head, so its embedding stands in for one. KL then measures the change in its "
+            "last hidden states, and perplexity means nothing."
+        )
+        return self.unplanned_warnings() + ([] if self.has_head else [headless])
 
     def weight_name(self, module: nn.Module) -> str | None:
         """Return the name on disk of a module's weight, if it is stored as the module holds it."""

@@ -39,8 +39,8 @@ def _experts_class(module: Any) -> type[RoutedExperts | PresortedExperts] | None
 class MatrixFinder:
     """Replaces the matrices of one model, a layer at a time."""
 
-    def __init__(self, files: ModelFiles, network: Any, names: TensorNames) -> None:
-        self._files, self._network, self._names = files, network, names
+    def __init__(self, files: ModelFiles, network: Any, config: Any, names: TensorNames) -> None:
+        self._files, self._network, self._config, self._names = files, network, config, names
         self._tensors = files.checkpoint.tensors
 
     def replace_in(self, layer: nn.Module, prefix: str, layer_idx: int) -> list[units.Unit]:
@@ -59,8 +59,7 @@ class MatrixFinder:
                 layer.set_submodule(leaf, kind(module, matrices))
                 experts += units.expert_units(name, matrices, layer_idx, self._tensors)
         self._add_unbuilt_shards(linears)
-        config = self._network.config.get_text_config()
-        return units.linear_units(linears, layer_idx, self._tensors, config) + experts
+        return units.linear_units(linears, layer_idx, self._tensors, self._config) + experts
 
     def matrix_for(self, module: Any, path: str, tied_to: TensorSource | None = None) -> Matrix:
         """Return the matrix of a linear layer or an embedding."""
@@ -75,11 +74,6 @@ class MatrixFinder:
             raise self._names.missing(f"{path}.weight")
         return self._names.modules[path]
 
-    def _from_disk(self, name: str) -> Matrix:
-        """Return the matrix of a module for which Transformers has no linear layer."""
-        rows, cols = weights.shape_on_disk(self._files, name)
-        return Matrix(name, rows, cols, TensorSource(name, f"{name}.weight"), f"{name}.bias" in self._files.tensors)
-
     def _add_unbuilt_shards(self, linears: dict[str, Matrix]) -> None:
         """Add what vLLM fuses with these matrices and Transformers skips, such as K and V where they are shared."""
         known = {matrix.name for matrix in linears.values()}
@@ -87,7 +81,7 @@ class MatrixFinder:
             for shard in usual_layer(matrix.name, self._tensors).shards:
                 if shard.name not in known and shard.name in self._tensors:
                     known.add(shard.name)
-                    linears[shard.name] = self._from_disk(shard.name)
+                    linears[shard.name] = weights.matrix_on_disk(self._files, shard.name)
 
     def _rearranged(self, module: Any, path: str, linears: dict[str, Matrix]) -> RearrangedRows:
         """Return the stand-in for a linear layer that is cut or joined from others, and add those to `linears`."""
@@ -97,7 +91,7 @@ class MatrixFinder:
             raise self._names.rearranged(key)
         for number, name in enumerate(names):
             if name not in linears:
-                linears[name] = self._from_disk(name)
+                linears[name] = weights.matrix_on_disk(self._files, name)
                 self._names.tensors[f"{path}.matrices.{number}.bias"] = f"{name}.bias"
         matrices = [linears[name] for name in names]
         # Converting the rows' numbers in place of their values shows where each row goes.

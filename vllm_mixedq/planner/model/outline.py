@@ -1,14 +1,16 @@
 """A model's units by their names and shapes. That is all that solving needs, so it needs no torch."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from vllm_mixedq.checkpoints import roles
+from vllm_mixedq.checkpoints.formats.compressed_tensors_writer import format_of
 from vllm_mixedq.checkpoints.layers import Layer, Shard
 from vllm_mixedq.recipes.plans import ShardPlan
 from vllm_mixedq.recipes.resolver import Resolver
-from vllm_mixedq.schemes.schema import size_in_bytes
+from vllm_mixedq.schemes.schema import ActivationScheme, WeightScheme, size_in_bytes
 
 UnitPlans = Mapping[str, Sequence[ShardPlan]]
 """The plans of each unit's shards, by the unit's name."""
@@ -71,6 +73,8 @@ class Outline:
     dtype: str
     """The 16-bit type that the model is served in."""
     experts_per_token: int = 0
+    warnings: Sequence[str] = ()
+    """What a user should know of how the model is run."""
 
     def resolve(self, resolver: Resolver) -> UnitPlans:
         return {unit.name: resolver.resolve(unit.layer).shards for unit in self.units}
@@ -113,3 +117,25 @@ class Outline:
             for unit in saved["units"]
         ]
         return replace(Outline(**saved), units=units)
+
+
+def why_not_transposed(weight: WeightScheme, input: ActivationScheme | None) -> str | None:
+    """Return why a layer that the model stores transposed, as GPT-2 does, cannot be exported in this scheme."""
+    if "pack-quantized" in format_of(weight, input):
+        return None
+    return "the model stores it transposed, and vLLM would transpose codes that are not packed"
+
+
+def rule_warnings(resolver: Resolver) -> list[str]:
+    """Return the warnings about a recipe's rules, once all of a model's units have been resolved."""
+    found = []
+    for unused in resolver.usage.unused():
+        protection = roles.protection_of(".".join(re.findall(r"\w+", unused.rule.text)))
+        if protection is None or protection.kind is not roles.LayerKind.TOWER:
+            found.append(str(unused))
+        elif unused.rule.settings is not None:
+            found.append(
+                f"{unused.rule.where}: '{unused.rule.text}' names a vision or audio tower, which plan, quantize and "
+                "eval leave as stored. It applies when the recipe itself is served."
+            )
+    return found

@@ -32,10 +32,12 @@ class Skeleton:
     def __init__(self, files: ModelFiles, dtype: torch.dtype) -> None:
         self._files = files
         self.network, self.served_dtype = architecture.build_network(files, dtype)
-        self.config = self.network.config.get_text_config()
+        self.config = copy.copy(self.network.config.get_text_config())
+        """The language model's. Of a setting that differs by layer, it gives the usual value."""
+        self.config.allow_global_per_layer_attribute_access = True
         self.prefix, self.layers = architecture.decoder_layers(files, self.network)
         self.names = TensorNames(files, self.network)
-        finder = MatrixFinder(files, self.network, self.names)
+        finder = MatrixFinder(files, self.network, self.config, self.names)
         # This copies a layer for each MTP layer, so it comes before the layers are changed.
         drafts = self._draft_units(finder)
         self.units: list[units.Unit] = []

@@ -95,6 +95,6 @@ def _16_bit_names(files: ModelFiles) -> list[str]:
     """Return the names that the checkpoint's tensors would have if none were quantized."""
     names = []
     for module, tensors in files.checkpoint.tensors.modules.items():
-        leaves = ["weight", *tensors.keys() & {"bias"}] if why_not_16_bit(module, tensors) else tensors
+        leaves = ["weight", *tensors.keys() & {"bias"}] if why_not_16_bit(module, tensors) else list(tensors)
         names += (f"{module}.{leaf}".removeprefix(".") for leaf in leaves)
     return names

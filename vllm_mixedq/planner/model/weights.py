@@ -89,19 +89,27 @@ def shape_on_disk(files: ModelFiles, module: str) -> tuple[int, ...]:
     tensors, storage = files.checkpoint.tensors.modules[module], files.checkpoint.storage_of((module,), (), None)
     if storage is None:
         return tensors["weight"].shape
-    if "weight_shape" in tensors:
+    if "weight_shape" in tensors and files.has_weights:
         return tuple(files.read(f"{module}.weight_shape").tolist())
     codes = next(info.shape for leaf, info in tensors.items() if storage.role_of(leaf) == "codes")
     return (*codes[:-2], *_shape_of(storage, codes))
 
 
+def matrix_on_disk(files: ModelFiles, module: str) -> Matrix:
+    """Return the matrix of a module whose shape only the checkpoint gives. Raise if it is not 2-D."""
+    if len(shape := shape_on_disk(files, module)) != 2:
+        raise UnsupportedError(
+            f"{quoted(module)} is not one matrix, so mixedq cannot read it. Start from the 16-bit model."
+        )
+    return Matrix(
+        module, shape[0], shape[1], TensorSource(module, f"{module}.weight"), f"{module}.bias" in files.tensors
+    )
+
+
 def dequantized(files: ModelFiles, module: str) -> Tensor:
     """Return the float32 weight of a quantized module that is in no unit."""
-    shape, storage = shape_on_disk(files, module), files.checkpoint.storage_of((module,), (), None)
-    if storage is None or len(shape) != 2:
-        raise UnsupportedError(f"{quoted(module)} is quantized, and is not one matrix. Start from the 16-bit model.")
-    matrix = Matrix(module, shape[0], shape[1], TensorSource(module, f"{module}.weight"))
-    return read_weight(files, matrix, storage, torch.device("cpu"))
+    storage = files.checkpoint.storage_of((module,), (), None)
+    return read_weight(files, matrix_on_disk(files, module), storage, torch.device("cpu"))
 
 
 def require_shape(files: ModelFiles, matrix: Matrix) -> None:

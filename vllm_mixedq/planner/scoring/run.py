@@ -20,11 +20,12 @@ from vllm_mixedq.planner.model import memory
 from vllm_mixedq.planner.model.files import ModelFiles
 from vllm_mixedq.planner.model.layerwise import Model, default_device
 from vllm_mixedq.planner.scoring import data_free, sensitivity
+from vllm_mixedq.planner.scoring.estimate import scoring_needs
 from vllm_mixedq.planner.scoring.gradients import GradientSweep
 from vllm_mixedq.planner.scoring.scores import FORMAT_VERSION, KL, InputChange, ScoreRequests, Scores, Sensitivities
 from vllm_mixedq.utils import output
 from vllm_mixedq.utils.cache import json_digest
-from vllm_mixedq.utils.progress import with_progress
+from vllm_mixedq.utils.progress import progress_bar, with_progress
 
 SECONDS_BETWEEN_SAVES = 15.0
 
@@ -50,8 +51,9 @@ def score(
     """Compute the scores in `requests`, add them to `scores`, and call `save_scores`, which writes `path`."""
     resume = _ResumeFile(path, scores, requests, say)
     if scores.settings.strategy == KL:
-        tokens = load_samples(model, data, SampleSize(scores.settings.num_samples, scores.settings.seq_length), say=say)
-        needs, free = memory.memory_needs(model, tokens.numel()), memory.free_memory(model.device)
+        size = SampleSize(scores.settings.num_samples, scores.settings.seq_length)
+        tokens = load_samples(model, data, size, say=say)
+        needs, free = scoring_needs(model, requests, size), memory.free_memory(model.device)
         placement = memory.choose_placement(mode, needs, free, model.device.type)
         say(f"memory: {placement.mode} ({placement.why})")
         try:
@@ -92,15 +94,20 @@ def _by_gradients(
     layers_left, sweep.gradient, found = resume.load() or (len(model.layers), None, {})
     sweep.forward(layers_left)
     lowest = min(unit.layer_idx or 0 for unit in model.units if unit.name in requests)
-    for layer_idx in with_progress(range(layers_left - 1, lowest - 1, -1), "Scoring"):
-        with offloader.holding(layer_idx):
-            traces = sweep.backward(layer_idx)
-            for unit in model.units_in(layer_idx):
-                if unit.name in requests:
-                    found[unit.name] = sensitivity.predict(unit, traces, requests[unit.name], size)
-            del traces
-        assert sweep.gradient is not None
-        resume.save(layer_idx, sweep.gradient, found)
+    layers = range(layers_left - 1, lowest - 1, -1)
+    total = sum(unit.num_weights for layer_idx in layers for unit in model.units_in(layer_idx))
+    with progress_bar("Scoring", unit=" weights", total=total, delay=2) as bar:
+        for layer_idx in layers:
+            with offloader.holding(layer_idx):
+                traces = sweep.backward(layer_idx)
+                for unit in model.units_in(layer_idx):
+                    if unit.name in requests:
+                        found[unit.name] = sensitivity.predict(unit, traces, requests[unit.name], size)
+                    bar.update(unit.num_weights)
+                del traces
+            assert sweep.gradient is not None
+            if sweep.can_resume:
+                resume.save(layer_idx, sweep.gradient, found)
     return found
 
 

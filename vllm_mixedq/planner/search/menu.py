@@ -3,19 +3,23 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
+from vllm_mixedq.checkpoints.checkpoint import Checkpoint
 from vllm_mixedq.checkpoints.formats.compressed_tensors_writer import why_not_exportable
-from vllm_mixedq.documents.patterns import NameSet
 from vllm_mixedq.errors import MixedqError, RecipeError, printable
 from vllm_mixedq.planner.export import portability
-from vllm_mixedq.planner.model.outline import Outline, UnitOutline
+from vllm_mixedq.planner.model.outline import Outline, UnitOutline, why_not_transposed
 from vllm_mixedq.planner.scoring.scores import Change, changes_of
 from vllm_mixedq.recipes.plans import ShardPlan
+from vllm_mixedq.recipes.recipe import WeightChain
 from vllm_mixedq.recipes.resolver import Resolver, ShardRecipeError
 from vllm_mixedq.schemes.kernel_support import REFERENCE
 from vllm_mixedq.schemes.names import name_of, parse_weight
 from vllm_mixedq.schemes.schema import WeightScheme, precision
 
+STORED = "stored"
+_NARROW = 8
 MAX_MENU = 200
 DEFAULT_MENU = (
     *(f"int{bits}_g{group}_zp" for bits in (3, 4, 5, 6) for group in (32, 64, 128)),
@@ -49,17 +53,27 @@ class SchemeCandidate:
         return "+".join(dict.fromkeys(name_of(plan.weight) for plan in self.plans))
 
 
-def read_menu(menu: str | Sequence[str] | None, is_for_export: bool) -> list[WeightScheme | None]:
-    """Return the weight schemes that --menu names, or the default ones. None is 16 bits."""
+def read_menu(menu: str | Sequence[str] | None, is_for_export: bool) -> tuple[list[WeightScheme | None], bool]:
+    """Return the weight schemes that --menu names, or the default ones, and whether it names `stored`.
+
+    None is 16 bits, which is what `stored` means for a layer that is not quantized on disk.
+    """
     usual = EXPORT_MENU if is_for_export else DEFAULT_MENU
-    names = usual if menu is None else menu.split(",") if isinstance(menu, str) else menu
+    given = usual if menu is None else menu.split(",") if isinstance(menu, str) else menu
+    names = [name.strip() for name in given if name.strip()]
     try:
-        schemes = list(dict.fromkeys(parse_weight(name) for name in names if name.strip()))
+        schemes = list(dict.fromkeys(None if name.lower() == STORED else parse_weight(name) for name in names))
     except RecipeError as failure:
         raise RecipeError(f"--menu: {failure}") from None
     if not 0 < len(schemes) <= MAX_MENU:
         raise MixedqError(f"--menu takes 1 to {MAX_MENU} weight names, such as int4_g128_zp,int8_channel.")
-    return schemes
+    return schemes, STORED in map(str.lower, names)
+
+
+def is_wholly_quantized(outline: Outline, checkpoint: Checkpoint) -> bool:
+    """Say whether every counted unit is quantized on disk, other than the narrow ones that tools tend to skip."""
+    wide = (unit for unit in outline.counted if _NARROW * unit.rows > unit.cols)
+    return all(any(checkpoint.storages_of(unit.layer, allows_stock_only=True)) for unit in wide)
 
 
 @dataclass(kw_only=True)
@@ -69,13 +83,16 @@ class CandidateFinder:
     start: Resolver
     menu: Sequence[WeightScheme | None]
     is_default_menu: bool
-    is_gptq: bool
     is_portable: bool
+    tp: int = 1
+    requantizes: bool = False
+    """Whether units that are quantized on disk may get a smaller scheme."""
 
     def __post_init__(self) -> None:
         self.left_out: dict[str, dict[str, None]] = defaultdict(dict)
         """The schemes that some unit cannot have, by the reason."""
         self.warnings: dict[str, None] = {}
+        self.is_gptq = self.start.recipe.defaults.is_gptq
         self._by_shape: dict[object, list[SchemeCandidate]] = {}
 
     def candidates(self, outline: Outline) -> dict[str, list[SchemeCandidate]]:
@@ -103,15 +120,26 @@ class CandidateFinder:
     def _for_unit(self, unit: UnitOutline) -> list[SchemeCandidate]:
         plans = self.start.resolve(unit.layer).shards
         ruled = [plan for plan in plans if plan.rule is not None]
-        if unit.is_protected or len(ruled) == len(plans) or any(plan.storage for plan in plans):
+        is_stored = any(plan.storage or plan.stock_only for plan in plans)
+        if unit.is_protected or len(ruled) == len(plans):
+            return [self._locked(unit, None, plans)]
+        if unit.is_draft:
+            return [self._locked(unit, STORED, self._resolved_with(unit, "stored"))]
+        if is_stored and (ruled or not self.requantizes):
             return [self._locked(unit, None, plans)]
         if ruled:
             return [self._following(unit)]
-        # A model has many units, and few shapes.
-        shape = unit.cols, unit.num_experts, tuple(shard.rows for shard in unit.layer.shards)
+        # A model has many units, and few shapes. The name tells how ranks share one.
+        shards = tuple((plan.shard.rows, plan.storage) for plan in plans)
+        shape = unit.cols, unit.num_experts, unit.is_transposed, unit.split()[1], shards
         if shape not in self._by_shape:
-            self._by_shape[shape] = self._from_menu(unit)
+            self._by_shape[shape] = self._from_menu(unit, is_stored)
         return self._by_shape[shape]
+
+    def _resolved_with(self, unit: UnitOutline, weight: WeightChain | Literal["stored"]) -> Sequence[ShardPlan]:
+        """Return the unit's plans under the starting recipe, with another default weight."""
+        recipe = replace(self.start.recipe, defaults=replace(self.start.recipe.defaults, weight=weight))
+        return Resolver(recipe, self.start.checkpoint, self.start.machine).resolve(unit.layer).shards
 
     def _following(self, unit: UnitOutline) -> SchemeCandidate:
         """Return the one candidate of a unit in which rules name only some shards.
@@ -121,35 +149,35 @@ class CandidateFinder:
         # Under `split`, each shard gets just what it asks for.
         unpromoted = Resolver(replace(self.start.recipe, fused="split"), self.start.checkpoint, self.start.machine)
         weight = max((plan.weight for plan in unpromoted.resolve(unit.layer).shards if plan.rule), key=precision)
-        recipe = replace(self.start.recipe, defaults=replace(self.start.recipe.defaults, weight=(weight,)))
-        plans = Resolver(recipe, self.start.checkpoint, self.start.machine).resolve(unit.layer).shards
-        return self._locked(unit, name_of(weight), plans)
+        return self._locked(unit, name_of(weight), self._resolved_with(unit, (weight,)))
 
     def _locked(self, unit: UnitOutline, rule: str | None, plans: Sequence[ShardPlan]) -> SchemeCandidate:
         """Return the one candidate of a unit whose schemes the planner may not change."""
         if reason := self._why_not_written(unit, plans):
             self.warnings[f"a locked layer will not load everywhere: {reason}"] = None
-        changes = changes_of(plans, self.is_gptq)
+        changes = changes_of(plans, any(plan.is_gptq for plan in plans))
         if unit.layer_idx is None and changes:
             self.warnings[f"the predicted KL leaves out {printable(unit.name)}; `mixedq eval` measures it."] = None
-        return SchemeCandidate(rule, plans, unit.bytes_of(plans), {} if unit.layer_idx is None else changes)
+        is_scored = unit.layer_idx is not None and not unit.is_draft
+        return SchemeCandidate(rule, plans, unit.bytes_of(plans), changes if is_scored else {})
 
-    def _from_menu(self, unit: UnitOutline) -> list[SchemeCandidate]:
-        candidates, reason = [], None
-        for weight in self.menu:
-            defaults = replace(self.start.recipe.defaults, weight=(weight,))
-            recipe = replace(self.start.recipe, defaults=defaults, rules=(), matcher=NameSet())
+    def _from_menu(self, unit: UnitOutline, is_stored: bool) -> list[SchemeCandidate]:
+        """Return the candidates of a unit that no rule names. One that is quantized on disk can also stay so."""
+        candidates: list[SchemeCandidate] = []
+        choices: list[WeightChain | Literal["stored"]] = [(weight,) for weight in self.menu]
+        reason = None
+        for choice in ["stored", *choices] if is_stored else choices:
+            name = name_of(choice[0]) if isinstance(choice, tuple) else STORED
             try:
-                plans = Resolver(recipe, self.start.checkpoint, self.start.machine).resolve(unit.layer).shards
+                plans = self._resolved_with(unit, choice)
                 reason = self._why_not_written(unit, plans) or self._why_too_slow(plans[0])
             except RecipeError as failure:
                 reason = failure.reason if isinstance(failure, ShardRecipeError) else str(failure)
             if reason:
-                self.left_out[reason][name_of(weight)] = None
-            else:
-                candidates.append(
-                    SchemeCandidate(name_of(weight), plans, unit.bytes_of(plans), changes_of(plans, self.is_gptq))
-                )
+                self.left_out[reason][name] = None
+            # More bits than are stored restore nothing.
+            elif not candidates or candidates[0].rule != STORED or unit.bytes_of(plans) < candidates[0].size:
+                candidates.append(SchemeCandidate(name, plans, unit.bytes_of(plans), changes_of(plans, self.is_gptq)))
         if not candidates:
             raise MixedqError(
                 f"no scheme of the menu can be given to {printable(unit.name)}. For {name_of(self.menu[-1])}: "
@@ -158,7 +186,7 @@ class CandidateFinder:
         return candidates
 
     def _why_too_slow(self, plan: ShardPlan) -> str | None:
-        if plan.kernel != REFERENCE or plan.pinned_kernel:
+        if plan.kernel != REFERENCE or plan.pinned_kernel or plan.is_as_stored:
             return None
         reason = f"only the slow reference kernel runs it on {self.start.machine.target.label}"
         if self.is_default_menu:
@@ -177,11 +205,14 @@ class CandidateFinder:
         for weight, input in kinds:
             if reason := why_not_exportable(weight, input):
                 return f"compressed-tensors: {reason}"
+            if weight and unit.is_transposed and (reason := why_not_transposed(weight, input)):
+                return f"compressed-tensors: {reason}"
             stock = self.is_portable and portability.why_stock_refuses(
-                weight, input, rows, unit.cols, bool(unit.num_experts)
+                weight, input, rows, unit.cols, bool(unit.num_experts), tp=self.tp, name=unit.name
             )
             if stock:
                 return f"stock vLLM: {stock}"
-            if self.is_default_menu and (reason := portability.why_transformers_refuses(weight, input, unit.cols)):
+            is_new = self.is_default_menu and not plans[0].is_as_stored
+            if is_new and (reason := portability.why_transformers_refuses(weight, input, unit.cols)):
                 return f"Transformers: {reason}"
         return None

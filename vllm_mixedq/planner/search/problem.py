@@ -48,6 +48,31 @@ class AllocationProblem:
             costs = self._summed(self._costs(budget)[0])
             raise budget.impossible(self.spent(budget, self._picks([values.index(min(values)) for values in costs])))
 
+    def spare_unreached(self, budget: Budget) -> list[str]:
+        """Leave only its largest candidate to each unit that scores zero for all, and return those units.
+
+        No gradient reaches them, as in an indexer that only picks tokens, so zero says nothing of their damage.
+        """
+        damage, offered = self._sensitivities(), self.candidates
+        unreached = [
+            units[0]
+            for units in self._groups
+            if len(units) == 1 and len(offered[units[0]]) > 1 and not any(damage[units[0]])
+        ]
+        times = self.times
+        # Each round allows smaller candidates, until the budget can be met.
+        for rank in range(max((len(offered[unit]) for unit in unreached), default=0)):
+            by_size = {
+                u: sorted(range(len(offered[u])), key=[-c.size for c in offered[u]].__getitem__) for u in unreached
+            }
+            picks = {unit: order[min(rank, len(order) - 1)] for unit, order in by_size.items()}
+            self.candidates = {**offered, **{unit: [offered[unit][pick]] for unit, pick in picks.items()}}
+            self.times = {**times, **{unit: [times[unit][pick]] for unit, pick in picks.items() if times}}
+            if self.is_possible(budget):
+                return unreached
+        self.candidates, self.times = offered, times
+        return unreached
+
     def solve(self, budget: Budget) -> Picks:
         """Return the picks with the least sensitivity within the budget, or the smallest within a limit on KL."""
         self.require_possible(budget)
@@ -109,5 +134,5 @@ class AllocationProblem:
         if budget.kind == "size":
             first = dict.fromkeys(self.candidates, 0)
             return sizes, budget.amount - self.spent(budget, first) + sum(values[0] for values in sizes.values())
-        uncounted = sum(sizes[unit.name][0] for unit in self.outline.units if unit.is_protected)
+        uncounted = sum(sizes[unit.name][0] for unit in self.outline.units if unit.is_protected or unit.is_draft)
         return sizes, uncounted + budget.amount * sum(unit.num_weights for unit in self.outline.counted) / 8

@@ -29,6 +29,8 @@ def write_recipe(
     `start` is the user's recipe, whose rules come first. `remarks` go above each kind of unit, by `kind_of`.
     """
     settings = {"version": FORMAT_VERSION} | {key: value for key, value in start.items() if key != "dynamic"}
+    drafts = [unit for unit in weights if unit.is_draft]
+    weights = {unit: weight for unit, weight in weights.items() if not unit.is_draft}
     default = None
     if not has_locks:
         default = Counter(weights.values()).most_common(1)[0][0]
@@ -37,6 +39,10 @@ def write_recipe(
     if own := start.get("dynamic"):
         listed = [{pattern: value} for pattern, value in own.items()] if isinstance(own, Mapping) else own
         rules += ["# The rules that the plan started from.", *_dump(list(listed)).splitlines()]
+    if drafts:
+        rules.append("# MTP layers are not scored. To quantize them, give a weight in place of `stored`.")
+        prefixes = dict.fromkeys(re.sub(r"(\.\d+)\..*", r"\1", unit.name) for unit in drafts)
+        rules += [f"- {_dump('+:' + re.escape(prefix + '.'), quote=True)}: stored" for prefix in prefixes]
     kinds: dict[str, dict[str, list[UnitOutline]]] = defaultdict(lambda: defaultdict(list))
     for unit, weight in weights.items():
         if weight != default:
@@ -90,7 +96,7 @@ def _common_start(names: Sequence[str]) -> str:
 
 
 def _typical_bits(weight: str) -> float:
-    scheme = parse_weight(weight)
+    scheme = None if weight == "stored" else parse_weight(weight)
     return 16.0 if scheme is None else scheme.size_in_bits(4096, 4096) / 4096**2
 
 

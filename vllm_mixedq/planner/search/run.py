@@ -1,13 +1,12 @@
 """From a model and a budget to a recipe. With saved scores this imports neither torch nor Transformers."""
 
 import json
-import logging
 import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, overload
 
 import yaml
 
@@ -15,8 +14,9 @@ from vllm_mixedq.errors import MixedqError, did_you_mean, quoted
 from vllm_mixedq.kernels.machine import detect_target
 from vllm_mixedq.planner.data.sample_size import PLAN_SAMPLES
 from vllm_mixedq.planner.data.sources import data_digest
+from vllm_mixedq.planner.model.costs.estimate import RunEstimate
 from vllm_mixedq.planner.model.files import ModelFiles
-from vllm_mixedq.planner.model.outline import UnitOutline
+from vllm_mixedq.planner.model.outline import UnitOutline, rule_warnings
 from vllm_mixedq.planner.scoring.scores import (
     KL,
     STRATEGIES,
@@ -25,7 +25,7 @@ from vllm_mixedq.planner.scoring.scores import (
 )
 from vllm_mixedq.planner.search import recipe_text
 from vllm_mixedq.planner.search.budgets import Budget, read_budget, size_text
-from vllm_mixedq.planner.search.menu import CandidateFinder, read_menu
+from vllm_mixedq.planner.search.menu import CandidateFinder, is_wholly_quantized, read_menu
 from vllm_mixedq.planner.search.problem import AllocationProblem, Picks
 from vllm_mixedq.planner.search.saved_scores import Scorer
 from vllm_mixedq.planner.search.speed import Candidates, LatencyModel
@@ -37,13 +37,13 @@ from vllm_mixedq.schemes.kernel_support import Machine
 from vllm_mixedq.schemes.targets import OTHER, parse_target
 from vllm_mixedq.utils import output
 from vllm_mixedq.utils.formatting import format_speedups
+from vllm_mixedq.utils.messages import Messages
+from vllm_mixedq.utils.spellings import tp_size
 
 ROUNDINGS = ("rtn", "clip", "gptq")
 MEMORY_MODES = ("auto", "full", "multi_gpu", "low_memory", "offload")
 
 StrPath = str | os.PathLike[str]
-
-_logger = logging.getLogger("vllm.mixedq")
 
 
 @dataclass(frozen=True)
@@ -88,6 +88,10 @@ class Plan:
         plot.draw(self._problem, self._picks, path)
 
 
+@overload
+def plan(model: StrPath, *, dry_run: Literal[True], **options: Any) -> RunEstimate: ...
+@overload
+def plan(model: StrPath, *, dry_run: Literal[False] = False, **options: Any) -> Plan: ...
 def plan(
     model: StrPath,
     *,
@@ -100,6 +104,9 @@ def plan(
     rounding: str | None = None,
     target: str | None = None,
     portable: bool = False,
+    tensor_parallel_size: int | None = None,
+    tp: int | None = None,
+    requantize: bool = False,
     strategy: str = KL,
     data: StrPath | None = None,
     num_calibration_samples: int | None = None,
@@ -109,13 +116,16 @@ def plan(
     memory: str = "auto",
     scores: StrPath | None = None,
     force: bool = False,
+    dry_run: bool = False,
     revision: str | None = None,
     trust_remote_code: bool = False,
-    say: Callable[[str], None] = _logger.info,
-) -> Plan:
+    say: Callable[[str], None] | None = None,
+) -> Plan | RunEstimate:
     """Find the recipe with the least predicted KL for one budget. The arguments are those of `mixedq plan`.
 
-    `windows` and `length` are other names for `num_calibration_samples` and `max_seq_length`.
+    With `dry_run`, return only the time and memory that it would take. Notes and warnings go to `say`, or the log.
+    `windows`, `length` and `tp` are other names for `num_calibration_samples`, `max_seq_length` and
+    `tensor_parallel_size`.
     """
     sample_size = PLAN_SAMPLES.overridden(
         num_calibration_samples=num_calibration_samples, max_seq_length=max_seq_length, windows=windows, length=length
@@ -127,8 +137,11 @@ def plan(
     if strategy != KL and (budget.kind == "max-kl" or data is not None):
         flag = "--max-kl" if data is None else "--data"
         raise MixedqError(f"--strategy {strategy} reads no text and predicts no KL. Leave out it, or {flag}.")
-    schemes = read_menu(menu, is_for_export=portable or rounding == "gptq")
+    tp, messages = tp_size(tensor_parallel_size=tensor_parallel_size, tp=tp), Messages(say)
+    if tp > 1 and not portable:
+        messages.warn("--tp changes only a --portable plan, since the plugin shards every scheme.")
     start, loaded = _starting_recipe(recipe, rounding)
+    schemes, names_stored = read_menu(menu, is_for_export=portable or loaded.defaults.is_gptq)
     chosen = parse_target(target) if target is not None else loaded.target or detect_target()
     settings = ScoringSettings(strategy)
     if strategy == KL:
@@ -139,24 +152,41 @@ def plan(
             seq_length=sample_size.seq_length,
         )
 
-    files = ModelFiles(model, revision=revision, trust_remote_code=trust_remote_code)
-    scorer = Scorer(files=files, settings=settings, data=data, say=say)
-    saved = scorer.open(None if scores is None else Path(scores).expanduser(), force)
+    files = ModelFiles(model, revision=revision, trust_remote_code=trust_remote_code, headers_only=dry_run)
+    scorer = Scorer(files=files, settings=settings, data=data, say=messages.say)
+    path = None if scores is None else Path(scores).expanduser()
+    saved = scorer.peek(path) if dry_run else scorer.open(path, force)
     machine = Machine(chosen, chosen, has_stock_kernels=True)
     resolver = Resolver(loaded, files.checkpoint, machine)
     finder = CandidateFinder(
-        start=resolver, menu=schemes, is_default_menu=menu is None, is_gptq=rounding == "gptq", is_portable=portable
+        start=resolver,
+        menu=schemes,
+        is_default_menu=menu is None,
+        is_portable=portable,
+        tp=tp,
+        requantizes=requantize or names_stored or is_wholly_quantized(saved.outline, files.checkpoint),
     )
     offered = finder.candidates(saved.outline)
-    if not any(candidate.rule for candidates in offered.values() for candidate in candidates):
+    messages.warn(*rule_warnings(resolver), *saved.outline.warnings)
+    if not finder.requantizes and any(offered[unit.name][0].plans[0].storage for unit in saved.outline.counted):
+        messages.say("the layers that are quantized on disk stay so. With --requantize, they can get fewer bits.")
+    if not any(candidate.rule for unit in saved.outline.counted for candidate in offered[unit.name]):
         raise MixedqError(
             f"every layer of {quoted(model)} is locked, by a rule of the recipe or by being quantized on disk, "
-            "so there is nothing to plan. Start from the 16-bit model, or from fewer rules."
+            "so there is nothing to plan. Start from fewer rules, or pass --requantize."
         )
     latency = LatencyModel(saved.outline, resolver, offered, is_speed_budget=budget.kind == "speedup")
     problem = _pose_problem(offered, saved, budget, finder, latency)
+    messages.warn(*finder.warnings)
+    if dry_run:
+        return scorer.estimate(problem, memory)
     scorer.complete(problem, memory)
-    return _solve_and_report(problem, budget, start, finder, latency, rounding or loaded.defaults.rounding)
+    if strategy == KL and (unreached := problem.spare_unreached(budget)):
+        messages.warn(
+            f"no gradient reaches {len(unreached)} layers, such as {quoted(unreached[0])}, so their damage cannot be "
+            "predicted. They get the most bits that the budget allows."
+        )
+    return _solve_and_report(problem, budget, start, finder, latency, messages)
 
 
 def _pose_problem(
@@ -192,7 +222,7 @@ def _starting_recipe(source: RecipeSource, rounding: str | None) -> tuple[dict[s
         document = parsing.open_document(source, "the inline recipe")
         loaded = load_recipe(source)
         start = {str(key).strip().lower(): value for key, value in document.data.items()}
-    if rounding in ("rtn", "clip") and rounding != loaded.defaults.rounding:
+    if rounding not in (None, loaded.defaults.rounding_name):
         start = {**start, "rounding": rounding}
         loaded = load_recipe(start, loaded.source)
     return start, loaded
@@ -209,7 +239,7 @@ def _solve_and_report(
     start: dict[str, Any],
     finder: CandidateFinder,
     latency: LatencyModel,
-    rounding: str,
+    messages: Messages,
 ) -> Plan:
     picks, outline, scores = problem.solve(budget), problem.outline, problem.scores
     chosen = {unit: problem.candidates[unit.name][picks[unit.name]] for unit in outline.units}
@@ -218,14 +248,16 @@ def _solve_and_report(
     kl = problem.sensitivity(picks) if scores.settings.strategy == KL else None
     flags = f"{budget} --target {finder.start.machine.target.name}"
     if finder.is_portable:
-        flags += " --portable"
+        flags += " --portable" + (f" --tp {finder.tp}" if finder.tp > 1 else "")
     summary = [
         f"{scores.model}, planned for {flags}",
         f"{bits:.3f} bits a weight, and {size_text(total_bytes)} in all",
         f"scored by {scores}",
     ]
     if kl is not None:
-        summary.append(f"predicted KL on that text: {kl:.3g}, with {rounding} rounding")
+        summary.append(
+            f"predicted KL on that text: {kl:.3g}, with {finder.start.recipe.defaults.rounding_name} rounding"
+        )
     speedup = share = None
     if budget.kind == "speedup":
         speedup, share = problem.spent(budget, picks), problem.measured_share(picks)
@@ -236,12 +268,15 @@ def _solve_and_report(
         speedups = format_speedups(*latency.estimated_speedups(chosen))
         summary.append(f"linear layers: {speedups} (estimate for {latency.costs.rates.name})")
     if finder.is_gptq:
-        summary.append("planned for `mixedq quantize --rounding gptq`: rounded at load, it does worse")
+        summary.append("planned for `mixedq quantize`, which runs GPTQ: rounded at load, it does worse")
+    if drafts := [unit for unit in outline.units if unit.is_draft]:
+        size = size_text(sum(chosen[unit].size for unit in drafts))
+        summary.append(f"the size includes {size} of MTP layers, which vLLM loads only for speculative decoding")
     weights = {unit: candidate.rule for unit, candidate in chosen.items() if candidate.rule}
-    has_locks = bool(finder.start.recipe.rules) or len(weights) < len(outline.counted)
+    has_locks = bool(finder.start.recipe.rules) or any(unit not in weights for unit in outline.counted)
     text = recipe_text.write_recipe(summary, start, weights, has_locks, _remarks(problem, picks, list(weights)))
-    warnings = [*map(str, finder.start.usage.unused()), *finder.warnings, *latency.warnings(chosen)]
-    warnings += [f"left out for some layers: {', '.join(names)} ({why})" for why, names in finder.left_out.items()]
+    messages.warn(*latency.warnings(chosen))
+    messages.warn(*(f"left out for some layers: {', '.join(names)} ({why})" for why, names in finder.left_out.items()))
     labels = {unit.name: candidate.label for unit, candidate in chosen.items()}
     return Plan(
         text=text,
@@ -252,7 +287,7 @@ def _solve_and_report(
         speedup=speedup,
         measured_share=share,
         summary=summary,
-        warnings=warnings,
+        warnings=messages.warnings,
         _problem=problem,
         _picks=picks,
     )

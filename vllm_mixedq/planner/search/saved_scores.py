@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING
 
 from vllm_mixedq.checkpoints.model_files import read_json
 from vllm_mixedq.errors import MixedqError, printable, quoted
+from vllm_mixedq.planner.data.sample_size import SampleSize
 from vllm_mixedq.planner.data.sources import DataSource, data_name
-from vllm_mixedq.planner.model import fingerprint
+from vllm_mixedq.planner.model import file_hashes, fingerprint
+from vllm_mixedq.planner.model.costs.estimate import RunEstimate
 from vllm_mixedq.planner.model.files import ModelFiles
 from vllm_mixedq.planner.scoring.scores import (
     WRONG_FILE_FIX,
@@ -65,10 +67,23 @@ class Scorer:
         else:
             with contextlib.suppress(OSError):
                 self._path.parent.mkdir(parents=True, exist_ok=True)
+        return self._empty(*fresh)
+
+    def peek(self, path: Path | None) -> Scores:
+        """Return the scores that `open` would, or empty ones where finding them would take reading the weights."""
+        if self.files.has_weights and file_hashes.are_known(self.files.weight_files):
+            own = fingerprint.content_fingerprint(self.files)
+            with contextlib.suppress(MixedqError):
+                saved = load_scores(path or cached_path(own, self.settings))
+                if own in (saved.fingerprint, saved.copy_fingerprint):
+                    return self._require_same_settings(saved)
+        return self._empty("", "")
+
+    def _empty(self, content_fingerprint: str, copy_fingerprint: str) -> Scores:
         return Scores(
             model=self.files.source,
-            fingerprint=fresh[0],
-            copy_fingerprint=fresh[1],
+            fingerprint=content_fingerprint,
+            copy_fingerprint=copy_fingerprint,
             settings=self.settings,
             text=data_name(self.data) if self.data else "the model's own text",
             outline=self._model.outline(),
@@ -86,9 +101,9 @@ class Scorer:
                 f"{printable(str(self._path))} holds the scores of another model, {quoted(saved.model)}: its weights, "
                 f"configs, tokenizer or code differ from those now in {quoted(self.files.source)}. {WRONG_FILE_FIX}"
             )
-        # Release 0.1.0, which wrote this file, left MTP layers out of the outline.
+        # Release 0.1.0, which wrote this file, left out of the outline MTP layers, and which layers are transposed.
         config = read_json(self.files.folder / "config.json")
-        if config.get("num_nextn_predict_layers") or any("mtp" in name for name in self.files.tensors):
+        if config.get("num_nextn_predict_layers") or any("mtp" in n or ".c_attn." in n for n in self.files.tensors):
             saved.outline = self._model.outline()
         return saved
 
@@ -102,6 +117,16 @@ class Scorer:
         saved.model = self.files.source
         return saved
 
+    def estimate(self, problem: AllocationProblem, memory: str) -> RunEstimate:
+        """Return the time and memory that `complete` will take."""
+        from vllm_mixedq.planner.scoring.estimate import estimate_plan
+
+        size, missing = (
+            SampleSize(self.settings.num_samples, self.settings.seq_length),
+            problem.scores.missing(problem.requests()),
+        )
+        return estimate_plan(self._model, missing, size, mode=memory, has_data=self.data is not None)
+
     def complete(self, problem: AllocationProblem, memory: str) -> None:
         """Score whatever the problem needs and the saved scores lack."""
         missing = problem.scores.missing(problem.requests())
@@ -110,6 +135,8 @@ class Scorer:
             return
         from vllm_mixedq.planner.scoring.run import score
 
+        for line in self.estimate(problem, memory).lines():
+            self.say(line)
         score(
             self._model,
             problem.scores,

@@ -70,7 +70,7 @@ class LatencyModel:
         for unit in self._outline.units:
             listed = [self._workloads_of(unit, candidate) for candidate in candidates[unit.name]]
             if not listed[0]:
-                times[unit.name] = [Time(0.0, False)] * len(listed)  # looking up an embedding is free
+                times[unit.name] = [Time(0.0, False)] * len(listed)  # an embedding is looked up, and MTP does not run
                 continue
             whole = Workload.of(unit.layer, candidates[unit.name][0].plans, top_k=self._outline.experts_per_token)
             assert whole is not None
@@ -121,6 +121,8 @@ class LatencyModel:
 
     def _workloads_of(self, unit: UnitOutline, candidate: SchemeCandidate) -> list[Workload]:
         """Return a workload for each part of the unit. Units of one shape share their candidates, and so these."""
+        if unit.is_draft:
+            return []
         key = id(candidate), unit.name in self._biased
         if key not in self._workloads:
             parts = LayerPlan(unit.layer, tuple(candidate.plans)).parts()
