@@ -166,7 +166,9 @@ def test_layers_that_are_quantized_on_disk_are_locked(dense, common, tmp_path):
     assert resolved(partly, result.recipe) == result.schemes
     assert [unit for unit, scheme in result.schemes.items() if scheme not in ("fp8_tensor", "none")] == free
     with pytest.raises(MixedqError, match="nothing to plan"):
-        plan(as_fp8_checkpoint(dense, tmp_path / "wholly"), bits=7.3, **common)
+        plan(partly, bits=7.3, recipe={"ignore": free}, **common)
+    for unlocking in ({"requantize": True}, {"menu": "stored,int4_g64"}):
+        assert plan(partly, bits=5, **unlocking, **common).bits <= 5
 
 
 def test_a_new_budget_needs_no_torch(dense, text, tmp_path, mixedq):
