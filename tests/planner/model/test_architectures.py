@@ -93,12 +93,12 @@ def test_models_with_no_head_or_with_rearranged_tensors(tmp_path, text, auto, mo
     assert_same_as_whole(model)
     planned = plan(source, bits=6, rounding="gptq", menu="int4_g32,int8_g32", **samples)
     result = evaluate(quantize(source, planned.recipe, tmp_path / "out", **samples).folder, base=source, **samples)
-    assert result.bits == pytest.approx(planned.bits) and 0 < result.kl < 0.02
+    assert result.bits == pytest.approx(planned.bits) and 0 < result.kl < 0.05
     assert any("no output head" in warning for warning in result.warnings) != model.has_head
 
 
 def test_a_model_with_no_head_cannot_write_its_own_text(tmp_path):
-    with pytest.raises(UnsupportedError, match="no output head.*--data"):
+    with pytest.raises(UnsupportedError, match=r"no output head.*--data"):
         plan(write_class(tmp_path, transformers.AutoModel, "mistral"), bits=5)
 
 

@@ -92,7 +92,8 @@ class MatrixFinder:
         for number, name in enumerate(names):
             if name not in linears:
                 linears[name] = weights.matrix_on_disk(self._files, name)
-                self._names.tensors[f"{path}.matrices.{number}.bias"] = f"{name}.bias"
+                if linears[name].bias is not None:
+                    self._names.tensors[f"{path}.matrices.{number}.bias"] = f"{name}.bias"
         matrices = [linears[name] for name in names]
         # Converting the rows' numbers in place of their values shows where each row goes.
         heights = [matrix.rows for matrix in matrices]
