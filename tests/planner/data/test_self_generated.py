@@ -2,12 +2,14 @@
 
 import json
 import random
+import shutil
 import weakref
 
 import pytest
 import torch
 
 from tests.support.models import VOCAB_SIZE, load_reference, write_model
+from tests.support.popular import ARCHITECTURES, write_popular
 from vllm_mixedq import quantize
 from vllm_mixedq.errors import MixedqError
 from vllm_mixedq.planner.data import self_generated
@@ -136,6 +138,27 @@ def test_smaller_batches_write_the_same_samples_and_only_those_asked_for(dense, 
     plain, said = written(model, PLENTY.host, 3, 40)
     assert not said
     assert plain.equal(more)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_every_architecture_writes_with_compact_weights(name, tmp_path):
+    model = Model(write_popular(tmp_path / "model", name))
+    tokens = torch.tensor([random.Random(0).choices(range(256), k=8)])
+    plain, stored = (load_whole(model, layout_at(model, words)) for words in ("unquantized", "as stored"))
+    with torch.no_grad():
+        expected = plain.network(input_ids=tokens).logits
+        assert (stored.network(input_ids=tokens).logits - expected).norm() < 1e-4 * expected.norm()
+    samples, said = written(model, layout_at(model, "at 4 bits", 40).host_bytes, 1, 40)
+    assert samples.shape == (1, 40)
+    assert "at 4 bits" in said[0]
+
+
+def test_a_model_with_no_head_asks_for_data(dense, tmp_path):
+    folder = shutil.copytree(dense, tmp_path / "model")
+    load_reference(dense).base_model.save_pretrained(folder)
+    with pytest.raises(MixedqError, match=r"no output head.* --data"):
+        written(Model(folder), PLENTY.host)
 
 
 def test_text_is_cached_by_precision_and_the_more_precise_is_preferred(dense, cache, monkeypatch):

@@ -53,8 +53,8 @@ def generated_samples(
         if precision is not PLAIN:
             say(f"using the {cache.purpose} text that the model wrote with its weights {precision.words}")
         return samples
-    if not layout.fits:
-        raise MixedqError(refusal(model, layout, free))
+    if why_not := refusal(model, layout, free):
+        raise UnsupportedError(why_not)
     if layout.precision is not PLAIN:
         say(f"the model writes its {cache.purpose} text {layout}")
     try:

@@ -49,14 +49,14 @@ def text_cost(model: Model, shape: ModelShape, size: SampleSize, *, has_data: bo
             return TextCost(kept_bytes=tokenizer)
         num_batches = len(cache.missing(cache.read(layout.precision), layout.batch_size))
     seconds = _writing_seconds(model, shape, layout, size.seq_length, num_batches)
-    note = f"the model first writes its own text {layout}"
+    why_not = refusal(model, layout, free)
     return TextCost(
         seconds=seconds,
         kept_bytes=tokenizer,
         host_bytes=layout.host_bytes,
         device_bytes=max(layout.gpu_bytes, default=0),
-        fits=layout.fits,
-        notes=[note if layout.fits else refusal(model, layout, free)],
+        fits=why_not is None,
+        notes=[why_not or f"the model first writes its own text {layout}"],
     )
 
 
@@ -70,6 +70,10 @@ def run_estimate(
     if not fits:
         on_gpu = f" and {gib(max(free.accelerators))} on a GPU" if free.accelerators else ""
         notes.append(f"that is more than can be used: {gib(process + free.host)} on the host{on_gpu}")
+    if not model.files.has_weights:
+        notes.append("downloading the weights is not counted")
+    elif not _is_hashed(model):
+        work[Step.HASH] += model.files.total_bytes
     return RunEstimate(
         seconds=text.seconds + work.seconds(model.device, model.dtype),
         host_bytes=process + _LIBRARY_BYTES + text.kept_bytes + max(host, text.host_bytes),
@@ -81,9 +85,8 @@ def run_estimate(
 
 
 def _is_hashed(model: Model) -> bool:
-    """Return whether the model's cached text can be found without reading its weights. If not, it has none."""
-    large = (path for path in model.files.weight_files if path.stat().st_size >= file_hashes.MIN_REMEMBERED_BYTES)
-    return model.files.commit is not None or all(map(file_hashes._remembered, large))
+    """Return whether the model's fingerprint is known without reading its weights. If not, nothing is cached of it."""
+    return model.files.has_weights and file_hashes.are_known(model.files.weight_files)
 
 
 def _writing_seconds(model: Model, shape: ModelShape, layout: Layout, seq_length: int, num_batches: int) -> float:
@@ -105,7 +108,9 @@ def _writing_seconds(model: Model, shape: ModelShape, layout: Layout, seq_length
         host[Step.PACKED_DECODE if is_packed else Step.DECODE] += flops * share_on_host
         main[Step.PACKED_DECODE if is_packed else Step.DECODE] += flops * (1 - share_on_host)
         main[Step.CALL] += steps * reached * unit.group_size * _CALLS_PER_MATRIX
-    cached = sum(shape.cached_values(layer, seq_length // 2) for layer in shape.layers)
+    mixers = [layer.mixer for layer in shape.layers]
+    cached = sum(mixer.cache_values(seq_length // 2) + 3 * mixer.state_values for mixer in mixers)
+    main[Step.MATMUL] += steps * tokens * seq_length * sum(m.kv_values * (1 + m.latent_size) for m in mixers)
     main[Step.ELEMENTWISE] += steps * tokens * (cached + 3 * shape.vocab_size)
     main[Step.CALL] += steps * len(shape.layers) * _CALLS_PER_LAYER
     seconds = main.seconds(model.device, activation_type(model, layout.precision))

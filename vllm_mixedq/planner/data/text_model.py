@@ -81,8 +81,12 @@ def choose_layout(model: Model, shape: ModelShape, seq_length: int, free: FreeMe
     return layout
 
 
-def refusal(model: Model, layout: Layout, free: FreeMemory) -> str:
-    """Return why a model cannot write its own text, given its smallest layout."""
+def refusal(model: Model, layout: Layout, free: FreeMemory) -> str | None:
+    """Return why a model cannot write its own text in the layout that was chosen, or None if it can."""
+    if not model.has_head:
+        return f"{quoted(model.files.source)} has no output head, so it cannot write its own text. Give --data."
+    if layout.fits:
+        return None
     room = gib(free.host + sum(free.accelerators))
     if free.accelerators:
         room += f" ({', '.join(f'{gib(size)} on GPU {n}' for n, size in enumerate(free.accelerators))}, and the host)"
@@ -121,9 +125,9 @@ def _lay_out(
     """Fill each GPU in turn and then the host. The first GPU also has the activations, the KV cache and the norms."""
     size = activation_type(model, precision).itemsize
     layers = (shape.outside, *shape.layers)
-    caches = [shape.cached_values(layer, seq_length) for layer in shape.layers]
+    caches = [layer.mixer.cache_values(seq_length) for layer in shape.layers]
     # A layer's cache is copied as it grows, and again for each head that shares it.
-    growing = max(caches) + 2 * seq_length * shape.num_heads * shape.head_size
+    growing = max(caches) + 2 * seq_length * max(layer.mixer.kv_values for layer in shape.layers)
     working = batch_size * ((sum(caches) + growing) * size + _LOGITS_COPIES * 4 * shape.vocab_size)
     others = sum(layer.other_values for layer in layers) * size
     gpus = [others + working] + [0] * (len(free.accelerators) - 1) if free.accelerators else []
@@ -200,7 +204,7 @@ class _CompactModel(Model):
             else:
                 held = pack(quantize(values, scheme, device=place, name=quoted(matrix.name)))
         elif storage is not None:
-            held = pack(weights.stored_module(self.files, matrix, storage, place).weight())
+            held = pack(weights.stored_matrix(self.files, matrix, storage, place).weight())
         else:
             held = PackedWeight(super().read(matrix, place))
         return CompactWeight(held, matrix.cols, self.dtype, self.device)

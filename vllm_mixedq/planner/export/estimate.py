@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from vllm_mixedq.planner.data.sample_size import SampleSize
 from vllm_mixedq.planner.data.text_cost import TextCost, run_estimate, text_cost
+from vllm_mixedq.planner.export.resume import _JOINED_BYTES, SHARD_BYTES
 from vllm_mixedq.planner.model.costs.estimate import RunEstimate
 from vllm_mixedq.planner.model.costs.shapes import LayerShape, ModelShape, UnitShape
 from vllm_mixedq.planner.model.costs.work import Step, Work
@@ -12,6 +13,8 @@ from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.planner.model.modules import Matrix
 from vllm_mixedq.planner.model.units import MatrixPlans
 from vllm_mixedq.schemes.schema import size_in_bytes
+
+_FRAGMENTATION = 1.1
 
 
 class _Rounded(NamedTuple):
@@ -33,45 +36,74 @@ def estimate_quantize(
     gptq_matrices: Collection[Matrix],
     is_calibrated: bool,
     has_data: bool,
-    rounding: str | None = None,
 ) -> RunEstimate:
-    """Return what `quantize` takes. `rounding` is that of the other matrices, where it overrides the recipe's."""
-    shape, work = ModelShape(model), Work()
-    num_tokens = size.num_samples * size.seq_length
-    peak = written = 0
+    """Return what `quantize` takes, from its first layer."""
+    shape, work, is_fitted = ModelShape(model), Work(), bool(gptq_matrices)
+    streams = 4 * size.num_samples * size.seq_length * shape.hidden_size * (is_calibrated + is_fitted)
+    copied = _copied_sizes(model, plans)
+    # Each step's bytes on the device as it computes, and as it writes, when the host holds some more.
+    steps: list[tuple[int, int, int]] = []
+    total = sum(copied)
     for layer in (shape.outside, *shape.layers, *shape.drafts):
-        rounded = list(_rounded_in(layer, plans, gptq_matrices, rounding))
+        rounded = list(_rounded_in(layer, plans, gptq_matrices))
         results = sum(unit.written_bytes for unit in rounded)
-        held = max(2 * results, results + max(map(_rounding_bytes, rounded), default=0))
-        written = max(written, results + 2 * layer.loading_bytes())
+        total += results
         _add_rounding(work, rounded)
+        computing = results + max(map(_rounding_bytes, rounded), default=0)
         if is_calibrated and layer is shape.outside:
-            work.add_loading(layer)
-            held = max(held, layer.loaded_bytes(4) + layer.loading_bytes())
+            work.add_loading(layer, from_disk=0)
+            computing = max(computing, layer.loaded_bytes(4) + max(layer.loading_bytes(), streams))
         elif is_calibrated and not layer.is_draft:
-            _add_calibration(work, shape, layer, rounded, size, is_fitted=bool(gptq_matrices))
-            calibrating = _calibrating_values(shape, layer, rounded, size, is_fitted=bool(gptq_matrices))
-            held = max(held, layer.loaded_bytes(4) + (results if gptq_matrices else 0) + int(4 * calibrating))
-        peak = max(peak, held)
-    if is_calibrated:
-        peak += 4 * num_tokens * shape.hidden_size * (2 if gptq_matrices else 1)
-    copied = 2 * max(info.nbytes for info in model.files.tensors.values() if len(info.shape) < 3)
-    peaks = (max(peak, copied), None) if model.device.type == "cpu" else (max(written, copied), peak)
-    return run_estimate(
-        model, text_cost(model, shape, size, has_data=has_data) if is_calibrated else TextCost(), work, peaks
-    )
+            _add_calibration(work, layer, rounded, size, is_fitted=is_fitted)
+            work[Step.DISK] += streams
+            calibrating = int(_FRAGMENTATION * 4 * _calibrating_values(shape, layer, rounded, size))
+            computing = streams + max(computing, layer.loaded_bytes(4) + results * is_fitted + calibrating)
+        packing = max((3 * r.unit.num_weights // r.unit.num_matrices for r in rounded if r.written_bytes), default=0)
+        pending = min(results, SHARD_BYTES) + 2 * layer.loading_bytes() * (model.device.type != "cpu")
+        if layer is shape.outside:
+            pending = max(pending, _copying_bytes(copied, results))
+        steps.append((computing, results + packing + (0 if layer is shape.outside else streams), pending))
+    work[Step.DISK] += total + sum(copied)
+    work[Step.HASH] += total
+    joining = min(total, _JOINED_BYTES)
+    peaks: tuple[int, int | None]
+    if model.device.type == "cpu":
+        peaks = max(joining, *(max(computing, writing + pending) for computing, writing, pending in steps)), None
+    else:
+        peaks = max(joining, *(step[2] for step in steps)), max(max(step[:2]) for step in steps)
+    text = text_cost(model, shape, size, has_data=has_data) if is_calibrated else TextCost()
+    return run_estimate(model, text, work, peaks)
 
 
-def _rounded_in(
-    layer: LayerShape, plans: MatrixPlans, gptq_matrices: Collection[Matrix], rounding: str | None
-) -> Iterator[_Rounded]:
+def _copied_sizes(model: Model, plans: MatrixPlans) -> list[int]:
+    """Return the bytes of each tensor that goes to the export as it is, in order."""
+    rewritten = {matrix.source.module for matrix, (plan, *_) in plans.items() if plan.weight or plan.storage}
+    return [
+        info.nbytes
+        for name, info in model.files.tensors.items()
+        # A stack of experts is a tensor with no module of its own.
+        if rewritten.isdisjoint((name, name.rpartition(".")[0], name.rpartition("_")[0]))
+    ]
+
+
+def _copying_bytes(sizes: list[int], pending: int) -> int:
+    """Return the most that is held while these tensors join a shard. Each is there twice as it does."""
+    peak = 0
+    for size in sizes:
+        peak = max(peak, pending + 2 * size)
+        pending = size if pending + size > SHARD_BYTES else pending + size
+    return peak
+
+
+def _rounded_in(layer: LayerShape, plans: MatrixPlans, gptq_matrices: Collection[Matrix]) -> Iterator[_Rounded]:
     for unit in layer.units:
         counts, written = dict.fromkeys(("gptq", "clip", "rtn"), 0.0), 0
         for matrix in unit.unit.matrices:
             plan = plans[matrix][0]
             if plan.weight is not None and not plan.is_as_stored:
-                plain = "rtn" if (rounding or plan.rounding) == "rtn" else "clip"
-                counts["gptq" if matrix in gptq_matrices else plain] += matrix.rows / unit.rows
+                # What is outside the decoder layers, or never runs, has no Hessian.
+                has_hessian = matrix in gptq_matrices and layer.layer_idx is not None and not layer.is_draft
+                counts["gptq" if has_hessian else plan.rounding] += matrix.rows / unit.rows
             if plan.weight is not None or plan.storage is not None:
                 written += size_in_bytes(plan.weight, matrix.rows, matrix.cols)
         yield _Rounded(unit, counts["gptq"], counts["clip"], counts["rtn"], written)
@@ -86,10 +118,10 @@ def _rounding_bytes(rounded: _Rounded) -> int:
 
 
 def _add_rounding(work: Work, rounded: list[_Rounded]) -> None:
-    """Add the work of reading and writing a layer, and of rounding what GPTQ does not."""
+    """Add the work of reading a layer's matrices, and of rounding what GPTQ does not."""
     for unit, by_gptq, by_clip, by_rtn, written_bytes in rounded:
         count = unit.rows * unit.cols
-        work[Step.DISK] += unit.stored_bytes + (written_bytes or unit.stored_bytes)
+        work[Step.DISK] += unit.stored_bytes if written_bytes else 0
         work[Step.CLIP] += by_clip * count
         work[Step.RTN] += by_rtn * count
         work[Step.DEQUANTIZE] += (by_clip + by_rtn) * count if unit.stored_bits < 16 else 0
@@ -98,11 +130,11 @@ def _add_rounding(work: Work, rounded: list[_Rounded]) -> None:
 
 
 def _add_calibration(
-    work: Work, shape: ModelShape, layer: LayerShape, rounded: list[_Rounded], size: SampleSize, *, is_fitted: bool
+    work: Work, layer: LayerShape, rounded: list[_Rounded], size: SampleSize, *, is_fitted: bool
 ) -> None:
     num_tokens = size.num_samples * size.seq_length
     work.add_loading(layer, from_disk=0)
-    work.add_passes(shape, layer, size.seq_length, num_tokens, 1, 2 if is_fitted else 1)
+    work.add_passes(layer, size.seq_length, num_tokens, 1, 2 if is_fitted else 1)
     for unit, groups, *_ in rounded:
         rows, cols, tokens = unit.rows, unit.cols, num_tokens * unit.groups_per_token / unit.num_groups
         work.add_factoring(cols, tokens, times=groups)
@@ -117,20 +149,18 @@ def _add_calibration(
             work[Step.GATHER] += groups * 3 * rows * cols
 
 
-def _calibrating_values(
-    shape: ModelShape, layer: LayerShape, rounded: list[_Rounded], size: SampleSize, *, is_fitted: bool
-) -> float:
+def _calibrating_values(shape: ModelShape, layer: LayerShape, rounded: list[_Rounded], size: SampleSize) -> float:
     """Return the float32 values that calibrating a layer holds at its worst, beside the weights."""
     num_tokens, hidden = size.num_samples * size.seq_length, shape.hidden_size
     traced = sum(unit.cols for unit in layer.units if unit.num_groups == 1)
     widest = max((unit.rows * unit.groups_per_token / unit.num_groups for unit in layer.units), default=0)
-    mixing = 3 * shape.scores_per_token(layer, size.seq_length) + 8 * layer.recurrent_width
+    mixing = layer.mixer.working_values(size.seq_length)
     peak = num_tokens * (traced + 4 * hidden + max(widest, mixing))
     for unit, groups, *_ in rounded:
         if groups:
             inputs = num_tokens * unit.cols * unit.groups_per_token / unit.num_groups
             square, weights = unit.cols**2, unit.rows * unit.cols
             statistics = 2 * inputs + 3 * square + 3 * weights
-            solving = inputs + max(4 * square + 3 * weights, 2 * square + 9 * weights)
+            solving = inputs + max(3 * square + 3 * weights, 2 * square + 7 * weights)
             peak = max(peak, num_tokens * (traced + 6 * hidden) + max(statistics, solving))
     return peak

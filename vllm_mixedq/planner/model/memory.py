@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,8 @@ from vllm_mixedq.utils.formatting import cause_of
 _USABLE_SHARE = 0.85
 # The logits, their log-softmax, the probe with its factor, and a gradient for each of the first two.
 _LOGITS_COPIES = 5
+# Activations come and go in many sizes, and leave holes that the allocator cannot give back.
+_FRAGMENTATION = 1.3
 
 
 class MemoryNeeds(NamedTuple):
@@ -89,7 +92,7 @@ def memory_needs(
     *,
     seq_length: int = 256,
     with_input_gradients: bool = False,
-    predicting: Mapping[int | None, int] | None = None,
+    predicting: Mapping[int | None, int] = MappingProxyType({}),
     shape: ModelShape | None = None,
 ) -> MemoryNeeds:
     """Return what a backward sweep takes. `predicting` has, by layer, the bytes that then turn traces into scores."""
@@ -101,11 +104,13 @@ def memory_needs(
         traced = layer.inputs_per_token + layer.outputs_per_token
         if with_input_gradients:
             traced += sum(unit.cols * unit.group_size * unit.groups_per_token for unit in layer.units)
-        graph = batch * size * shape.graph_values(layer, seq_length)
+        graph = batch * size * layer.graph_values(seq_length)
         # The stream is there as the model's output, the layer's input, and the gradients above and below it.
-        return 4 * stream + num_tokens * size * traced + max(graph, (predicting or {}).get(layer.layer_idx, 0))
+        kept = 4 * stream + num_tokens * size * traced
+        # Most of the graph's memory stays with the allocator while the scores are predicted.
+        return int(_FRAGMENTATION * kept + max(_FRAGMENTATION * graph, graph / 2 + predicting.get(layer.layer_idx, 0)))
 
-    logits = min(seq_length, max(32, MAX_LOGITS_AT_ONCE // max(1, shape.vocab_size))) * shape.vocab_size
+    logits = min(seq_length, max(32, MAX_LOGITS_AT_ONCE // shape.vocab_size)) * shape.vocab_size
     probing = 3 * stream + max(_LOGITS_COPIES * 4 * logits, shape.outside.loading_bytes())
     steps = [(shape.outside.loaded_bytes(size), probing)]
     steps += [(layer.loaded_bytes(size), working(layer)) for layer in shape.layers]

@@ -93,7 +93,7 @@ def _sweep_work(shape: ModelShape, requests: ScoreRequests, size: SampleSize, mo
     lowest = next((layer.layer_idx or 0 for layer in shape.layers if _asked(layer, requests)), 0)
     for layer_idx, layer in enumerate(shape.layers):
         # A layer that is traced runs forward again, and then backward.
-        work.add_passes(shape, layer, size.seq_length, num_tokens, num_batches, 3.2 if layer_idx >= lowest else 1)
+        work.add_passes(layer, size.seq_length, num_tokens, num_batches, 3.2 if layer_idx >= lowest else 1)
         for unit in _asked(layer, requests):
             _add_predicting(work, unit, requests[unit.unit.name], num_tokens, num_batches)
     return work

@@ -1,9 +1,8 @@
 """The sizes of a model's layers, as far as time and memory depend on them."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -41,6 +40,29 @@ class UnitShape:
         return self.group_size * self.num_groups
 
 
+class Mixer(NamedTuple):
+    """How a layer mixes tokens: by attention, or by a recurrence. Sizes are for one token, but for the state's."""
+
+    kv_values: int = 0
+    """The keys and values that all the heads read."""
+    cached_values: int = 0
+    """What the KV cache keeps of them."""
+    latent_size: int = 0
+    """In latent attention, the width from which they are expanded at every step."""
+    unfused_heads: int = 0
+    """The heads whose scores are held in memory, as they are not under a fused kernel."""
+    recurrent_width: int = 0
+    state_values: int = 0
+
+    def cache_values(self, seq_length: int) -> int:
+        """Return the values that generating one sample keeps."""
+        return seq_length * self.cached_values + self.state_values
+
+    def working_values(self, seq_length: int) -> int:
+        """Return the values that mixing takes for a token, with no gradients."""
+        return 3 * self.unfused_heads * seq_length + 8 * self.recurrent_width
+
+
 @dataclass(frozen=True, kw_only=True)
 class LayerShape:
     """A decoder layer, or with a `layer_idx` of None, the modules outside them."""
@@ -49,8 +71,7 @@ class LayerShape:
     units: Sequence[UnitShape]
     other_values: int = 0
     """The parameters that are in no matrix, such as norms."""
-    recurrent_width: int = 0
-    """The channels of its linear attention or state-space mixer, if it has one."""
+    mixer: Mixer = field(default_factory=Mixer)
     is_draft: bool = False
     """Whether it is exported and never run."""
 
@@ -75,6 +96,15 @@ class LayerShape:
     def outputs_per_token(self) -> int:
         return sum(shape.rows * shape.groups_per_token for shape in self.units)
 
+    def graph_values(self, seq_length: int) -> int:
+        """Return the values that autograd holds for a token, beside the traces that outlive it."""
+        values = 2 * self.outputs_per_token + self.inputs_per_token
+        return values + self.mixer.working_values(seq_length) + 12 * self.mixer.recurrent_width
+
+    def forward_flops(self, seq_length: int) -> int:
+        """Return the floating-point operations of one token."""
+        return 2 * (self.active_weights + seq_length * self.mixer.kv_values + 4 * self.mixer.state_values)
+
     def loaded_bytes(self, itemsize: int) -> int:
         return (self.num_weights + self.other_values) * itemsize
 
@@ -87,47 +117,14 @@ class ModelShape:
     """A model's layers as `LayerShape`s. A tied head has no weights of its own, and is not among `outside`."""
 
     def __init__(self, model: Model) -> None:
-        self._config = config = model.config
-        top_k = _first_of(config, _TOP_K_NAMES)
-        by_layer: dict[int | None, list[UnitShape]] = defaultdict(list)
-        drafts: dict[int | None, list[UnitShape]] = defaultdict(list)
-        for unit in model.units:
-            if not (model.is_tied and unit.matrices[0] is model.head):
-                is_draft = getattr(unit, "is_draft", False)
-                (drafts if is_draft else by_layer)[unit.layer_idx].append(_unit_shape(model, unit, top_k))
-        self.layers = [_layer_shape(number, layer, by_layer[number]) for number, layer in enumerate(model.layers)]
-        self.drafts = [LayerShape(layer_idx=number, units=units, is_draft=True) for number, units in drafts.items()]
-        around = model.network.base_model.named_modules(memo=set(model.layers))
-        others = _values_in(module for _, module in around)
-        self.outside = LayerShape(layer_idx=None, units=by_layer[None], other_values=others)
-        self.hidden_size = model.embedding.cols
-        self.vocab_size = 0 if model.head is None else model.head.rows
-        self.num_heads = _first_of(config, ("num_attention_heads",)) or 1
-        self.head_size = _first_of(config, ("qk_head_dim", "head_dim")) or self.hidden_size // self.num_heads
-        value_size = _first_of(config, ("v_head_dim",)) or self.head_size
-        self.kv_width = (_first_of(config, ("num_key_value_heads",)) or self.num_heads) * (self.head_size + value_size)
-        # The CPU's fused attention needs keys and values of one size.
-        is_unfused = model.device.type == "cpu" and value_size != self.head_size
-        self._holds_scores = is_unfused or getattr(config, "_attn_implementation", None) == "eager"
-
-    def scores_per_token(self, layer: LayerShape, seq_length: int) -> int:
-        """Return how many attention scores a token has in memory, which is none under a fused kernel."""
-        return self.num_heads * seq_length if self._holds_scores and not layer.recurrent_width else 0
-
-    def graph_values(self, layer: LayerShape, seq_length: int) -> int:
-        """Return the values that autograd holds for a token in a layer, beside the traces that outlive it."""
-        values = 2 * layer.outputs_per_token + layer.inputs_per_token
-        return values + 3 * self.scores_per_token(layer, seq_length) + 10 * layer.recurrent_width
-
-    def forward_flops(self, layer: LayerShape, seq_length: int) -> int:
-        """Return the floating-point operations of one token in a layer."""
-        return 2 * layer.active_weights + 4 * seq_length * self.num_heads * self.head_size
-
-    def cached_values(self, layer: LayerShape, seq_length: int) -> int:
-        """Return the values that generating one sample keeps for a layer: its KV cache, or its recurrent state."""
-        if layer.recurrent_width:
-            return layer.recurrent_width * (_first_of(self._config, _STATE_SIZE_NAMES) or 1)
-        return seq_length * self.kv_width
+        self.hidden_size, self.vocab_size = model.embedding.cols, model.head.rows
+        self.layers = [_decoder_layer_shape(model, layer_idx) for layer_idx in range(len(model.layers))]
+        self.drafts = [
+            LayerShape(layer_idx=layer_idx, units=_unit_shapes(model, layer_idx, len(model.layers) - 1), is_draft=True)
+            for layer_idx in range(len(model.layers), len(model.layers) + model.num_draft_layers)
+        ]
+        others = _values_in(module for _, module in model._modules(None))
+        self.outside = LayerShape(layer_idx=None, units=_unit_shapes(model, None, 0), other_values=others)
 
 
 def stored_bits(model: Model, matrix: Matrix) -> int:
@@ -142,6 +139,18 @@ def _stored_bytes(model: Model, matrix: Matrix) -> int:
     if (scheme := model.stored[matrix][0].stored) is None:
         return matrix.rows * matrix.cols * stored_bits(model, matrix) // 8
     return size_in_bytes(scheme, matrix.rows, matrix.cols)
+
+
+def _config_of(model: Model, layer_idx: int) -> Any:
+    """Return a layer's config. In some models, such as Gemma 4, sizes differ between layers."""
+    is_mixed = getattr(model.config, "is_heterogeneous", False)
+    return model.config.per_layer_config[layer_idx] if is_mixed else model.config
+
+
+def _unit_shapes(model: Model, layer_idx: int | None, config_idx: int) -> list[UnitShape]:
+    top_k = _first_of(_config_of(model, config_idx), *_TOP_K_NAMES)
+    units = (unit for unit in model.units_in(layer_idx) if not (model.is_tied and unit.matrices[0] is model.head))
+    return [_unit_shape(model, unit, top_k) for unit in units]
 
 
 def _unit_shape(model: Model, unit: Unit, top_k: int | None) -> UnitShape:
@@ -160,17 +169,38 @@ def _unit_shape(model: Model, unit: Unit, top_k: int | None) -> UnitShape:
     )
 
 
-def _layer_shape(layer_idx: int, layer: nn.Module, units: Sequence[UnitShape]) -> LayerShape:
-    modules = list(layer.modules())
-    # Each of these mixers starts with a short convolution over its channels.
-    width = sum(module.out_channels for module in modules if isinstance(module, nn.Conv1d))
-    return LayerShape(layer_idx=layer_idx, units=units, other_values=_values_in(modules), recurrent_width=width)
+def _decoder_layer_shape(model: Model, layer_idx: int) -> LayerShape:
+    config, modules = _config_of(model, layer_idx), list(model.layers[layer_idx].modules())
+    # Linear attention and state-space layers start with a short convolution over their channels.
+    if width := sum(module.out_channels for module in modules if isinstance(module, nn.Conv1d)):
+        mixer = Mixer(recurrent_width=width, state_values=width * (_first_of(config, *_STATE_SIZE_NAMES) or 1))
+    else:
+        mixer = _attention(config, model)
+    units = _unit_shapes(model, layer_idx, layer_idx)
+    return LayerShape(layer_idx=layer_idx, units=units, other_values=_values_in(modules), mixer=mixer)
+
+
+def _attention(config: Any, model: Model) -> Mixer:
+    num_heads = _first_of(config, "num_attention_heads") or 1
+    key_size = _first_of(config, "qk_head_dim", "head_dim") or model.embedding.cols // num_heads
+    value_size = _first_of(config, "v_head_dim") or key_size
+    cached = (_first_of(config, "num_key_value_heads") or num_heads) * (key_size + value_size)
+    if latent := _first_of(config, "kv_lora_rank"):
+        cached = latent + (_first_of(config, "qk_rope_head_dim") or 0)
+    # The CPU's fused attention needs keys and values of one size.
+    is_fused = config._attn_implementation != "eager" and (model.device.type != "cpu" or value_size == key_size)
+    return Mixer(
+        kv_values=num_heads * (key_size + value_size),
+        cached_values=cached,
+        latent_size=latent or 0,
+        unfused_heads=0 if is_fused else num_heads,
+    )
 
 
 def _values_in(modules: Iterable[nn.Module]) -> int:
     return sum(value.numel() for module in modules for value in module._parameters.values() if value is not None)
 
 
-def _first_of(config: Any, names: Sequence[str]) -> int | None:
+def _first_of(config: Any, *names: str) -> int | None:
     """Return the first of these settings that the config has as one number."""
     return next((value for name in names if isinstance(value := getattr(config, name, None), int) and value > 0), None)

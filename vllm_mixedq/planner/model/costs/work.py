@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import hashlib
 import math
 import time
 from collections import defaultdict
@@ -13,7 +14,7 @@ from torch import Tensor
 from vllm_mixedq.kernels.quantize import quantize
 from vllm_mixedq.numerics import gptq
 from vllm_mixedq.numerics.weights import dequantize
-from vllm_mixedq.planner.model.costs.shapes import LayerShape, ModelShape
+from vllm_mixedq.planner.model.costs.shapes import LayerShape
 from vllm_mixedq.planner.model.packed import pack
 from vllm_mixedq.schemes.elements import INT4, Scale
 from vllm_mixedq.schemes.schema import WeightScheme
@@ -41,6 +42,7 @@ class Step(enum.Enum):
     GPTQ = "weights rounded with GPTQ, apart from its matmuls"
     GPTQ_COLUMN = "turns of GPTQ's column loop"
     DEQUANTIZE = "weights dequantized"
+    HASH = "bytes hashed"
     DISK = "bytes read or written"
 
 
@@ -57,12 +59,10 @@ class Work(defaultdict[Step, float]):
             self[Step.DEQUANTIZE if unit.stored_bits < 16 else Step.ELEMENTWISE] += times * unit.num_weights
             self[Step.CALL] += times * unit.num_matrices * 60
 
-    def add_passes(
-        self, shape: ModelShape, layer: LayerShape, seq_length: int, num_tokens: int, num_batches: int, count: float
-    ) -> None:
+    def add_passes(self, layer: LayerShape, seq_length: int, num_tokens: int, num_batches: int, count: float) -> None:
         """Add `count` times the work of a forward pass through a layer."""
-        self[Step.MATMUL] += count * num_tokens * shape.forward_flops(layer, seq_length)
-        self[Step.ELEMENTWISE] += count * num_tokens * shape.graph_values(layer, seq_length) / 2
+        self[Step.MATMUL] += count * num_tokens * layer.forward_flops(seq_length)
+        self[Step.ELEMENTWISE] += count * num_tokens * layer.graph_values(seq_length) / 2
         self[Step.CALL] += count * num_batches * (100 + 15 * sum(unit.num_matrices for unit in layer.units))
 
     def add_factoring(self, cols: int, num_tokens: float, *, times: float) -> None:
@@ -138,6 +138,8 @@ def _example(step: Step, dtype: torch.dtype, device: torch.device) -> tuple[Call
             return lambda: x[:, order], x.numel()
         case Step.CALL:
             return lambda: [x[:1, :8].mul(2).sum() for _ in range(100)], 300
+        case Step.HASH:
+            return lambda: hashlib.sha256(bytes(1 << 22)), 1 << 22
         case Step.RTN:
             return lambda: quantize(x, _SCHEME), x.numel()
         case Step.CLIP:
