@@ -1,23 +1,17 @@
-import gzip
 import json
 import shutil
-import sys
 
-import pyarrow
 import pytest
 import torch
-from pyarrow import parquet
 from transformers import AutoTokenizer
 
 from tests.support.models import load_reference, write_model
-from vllm_mixedq.errors import MixedqError
-from vllm_mixedq.planner.data import samples, self_generated, texts
+from vllm_mixedq.planner.data import samples, self_generated
 from vllm_mixedq.planner.data.sample_size import SampleSize
 from vllm_mixedq.planner.data.samples import load_samples
-from vllm_mixedq.planner.data.texts import DataError, read_documents
+from vllm_mixedq.planner.data.sources import DataError
 from vllm_mixedq.planner.model.layerwise import Model
 
-TEXTS = ["Première ligne.\nSecond line\u2028here.", "Another document, with more in it."]
 CHAT = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because."}]
 
 
@@ -32,74 +26,6 @@ def lines(*records):
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("model"), "llama", num_hidden_layers=1)
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_encodings_and_newlines_change_nothing(tmp_path, encoding, newline):
-    for name, text, expected in [
-        ("a.txt", TEXTS[0], TEXTS[:1]),
-        ("a.jsonl", lines(*({"text": text} for text in TEXTS)) + "\n\n", TEXTS),
-    ]:
-        (tmp_path / name).write_bytes(text.replace("\n", newline).encode(encoding))
-        assert read_documents(tmp_path / name) == expected
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "expected"),
-    [
-        ("a.json", json.dumps(TEXTS, indent=1), TEXTS),
-        ("a.json", lines({"Text": TEXTS[0]}, {"text": None}, {"text": " "}, {"content": TEXTS[1]}), TEXTS),
-        ("unnamed", lines(*({"text": text} for text in TEXTS)), TEXTS),
-        ("a.jsonl", "".join(json.dumps({"text": text}, indent=2) for text in TEXTS), TEXTS),
-        ("a.jsonl", '{"text": "half \\ud83d"}', ["half ?"]),
-        ("a.txt", "[1]\nA footnote.", ["[1]\nA footnote."]),
-        ("a.json", json.dumps(CHAT), [CHAT]),
-        ("a.jsonl", lines({"messages": CHAT}, CHAT, {"messages": json.dumps(CHAT)}), [CHAT] * 3),
-        ("a.jsonl", lines({"instruction": "Why?", "input": "", "output": "Because."}), [CHAT]),
-        ("a.jsonl", lines({"conversations": [{"from": "human", "value": "Why?"}]}), [CHAT[:1]]),
-        ("a.jsonl", lines([{"role": "user", "content": [{"text": "Why?"}, {"image": "x"}]}]), [CHAT[:1]]),
-    ],
-)
-def test_the_usual_shapes_of_data(tmp_path, name, content, expected):
-    (tmp_path / name).write_text(content)
-    assert read_documents(tmp_path / name) == expected
-
-
-def test_parquet(tmp_path, monkeypatch):
-    parquet.write_table(pyarrow.table({"id": [1, 2, 3], "text": [*TEXTS, None]}), tmp_path / "a.parquet")
-    parquet.write_table(pyarrow.table({"messages": [CHAT]}), tmp_path / "unnamed")
-    assert read_documents(tmp_path / "a.parquet") == TEXTS
-    assert read_documents(tmp_path / "unnamed") == [CHAT]
-    monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(MixedqError, match="pip install pyarrow"):
-        read_documents(tmp_path / "a.parquet")
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("a.txt", b"", "holds no text"),
-        ("a.jsonl", b'{"text": " "}\n', "holds no text"),
-        ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "line 3: invalid JSON"),
-        ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', "line 2: no field holds a text or a chat; it has 'body'"),
-        ("a.jsonl", b'{"text": 5}', "'5' is no text or chat"),
-        ("a.json", b'[\n"a",\n]', "trailing comma"),
-        ("a.jsonl.gz", gzip.compress(b"{}"), "Decompress it"),
-        ("a.PDF", b"%PDF-1.4", "Extract its text"),
-        ("a.jsonl", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
-        ("a.txt", gzip.compress(b"{}", mtime=0), "Save the file as UTF-8"),
-        ("a.parquet", b"PAR1 cut short", "as Parquet"),
-        ("a.txt", "café".encode("cp1252"), "Save the file as UTF-8"),
-        ("a.bin", b"abc\0def", "is not text"),
-        ("a.txt", b"a" * 101, "larger than the limit"),
-    ],
-)
-def test_bad_files_are_refused_by_name(tmp_path, monkeypatch, name, content, message):
-    monkeypatch.setattr(texts, "MAX_TEXT_BYTES", 100)
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(DataError, match=f"{name}.*{message}"):
-        read_documents(tmp_path / name)
 
 
 def test_samples_span_the_file(model, tmp_path, monkeypatch):
@@ -122,6 +48,95 @@ def test_a_sample_starts_with_a_whole_chat_in_the_models_template(model, tmp_pat
     (path := tmp_path / "a.jsonl").write_text(lines(*[{"messages": CHAT}] * 9))
     found = AutoTokenizer.from_pretrained(model).batch_decode(samples_of(model, path, 3, 30))
     assert found == ["user: Why?\nassistant: Because."] * 3
+
+
+def with_template(model, folder, template):
+    shutil.copytree(model, folder)
+    (folder / "chat_template.jinja").write_text(template)
+    return folder
+
+
+def first_sample(model, path, records, length):
+    """Return the start of the first record as the model reads it, and what was said after the summary."""
+    path.write_text(lines(*records))
+    (tokens,) = samples_of(model, path, 1, length, say=(said := []).append)
+    return AutoTokenizer.from_pretrained(model).decode(tokens), said[1:]
+
+
+CALLS = [{"function": {"name": "f", "arguments": '{"in": "Oslo"}'}}]
+TOOL_CHAT = {
+    "tools": [{"name": "f"}],
+    "messages": [
+        {"role": "developer", "content": "Go", "name": "ann"},
+        {"role": "assistant", "content": None, "reasoning": "Hm", "tool_calls": CALLS},
+        {"role": "tool", "content": "4", "tool_call_id": "c1"},
+    ],
+}
+WHOLE = (
+    "{{ tools[0].function.name }}{% for m in messages %}<{{ m.role }}>{{ m.name }}{{ m.tool_call_id }}"
+    "{{ m.reasoning_content }}{{ m.content }}{% for c in m.tool_calls %}{{ c.function.arguments.in }}{% endfor %}"
+    "{% endfor %}"
+)
+PARTS_ONLY = "{% for m in messages %}{% for p in m.content if p.type == 'text' %}<{{ p.text }}>{% endfor %}{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("template", "expected", "lost"),
+    [
+        (WHOLE, "f<system>annGo<assistant>HmOslo<tool>c14", []),
+        (PARTS_ONLY, "<Go><><4>", ["tools", "tool calls", "reasoning"]),
+        (
+            "",
+            'Tools: [{"type": "function", "function": {"name": "f"}}]\n\nDeveloper: Go\n\n'
+            'Assistant: Hm\n{"name": "f", "arguments": {"in": "Oslo"}}\n\nTool: 4\n\n',
+            [],
+        ),
+    ],
+    ids=["whole", "parts", "none"],
+)
+def test_a_chat_reaches_the_template_whole(model, tmp_path, template, expected, lost):
+    model = with_template(model, tmp_path / "model", template)
+    text, said = first_sample(model, tmp_path / "a.jsonl", [TOOL_CHAT], len(expected))
+    assert text == expected
+    assert said == [f"The model's chat template has no place for the {part} of 1 chat." for part in lost]
+
+
+def test_a_sharegpt_call_stays_text_for_a_template_without_calls(model, tmp_path):
+    chat = [{"from": "function_call", "value": '{"name": "f"}'}]
+    assert first_sample(model, tmp_path / "a.jsonl", [chat, chat], 24) == ('assistant: {"name": "f"}', [])
+
+
+def test_a_role_that_the_template_passes_over_is_named(model, tmp_path):
+    template = "{% for m in messages if m.role in ('user', 'assistant') %}{{ m.content }}{% endfor %}"
+    model = with_template(model, tmp_path / "model", template)
+    text, said = first_sample(model, tmp_path / "a.jsonl", [[*CHAT, {"role": "critic", "content": "No."}]], 12)
+    assert (text, said) == (
+        "Why?Because.",
+        ["The model's chat template has no place for the 'critic' messages of 1 chat."],
+    )
+
+
+def test_a_few_chats_that_the_template_refuses_are_counted(model, tmp_path):
+    template = "{{ raise_exception('user first') if messages[0].role != 'user' else messages | join('', 'content') }}"
+    model, path = with_template(model, tmp_path / "model", template), tmp_path / "a.jsonl"
+    text, (said,) = first_sample(model, path, [CHAT[::-1], CHAT, CHAT], 16)
+    assert text == "Why?Because.Why?"
+    assert said.startswith(f"Left out 1 of 3 records. The first is {path}, line 1: the model's chat template refuses")
+    with pytest.raises(DataError, match=r"line 2: .*\(user first\).* 2 of 3 records cannot be used"):
+        first_sample(model, path, [CHAT, CHAT[::-1], CHAT[::-1]], 2)
+
+
+def test_token_ids_are_used_as_they_are_within_the_vocabulary(model, tmp_path, monkeypatch):
+    (path := tmp_path / "a.jsonl").write_text(lines({"input_ids": [1, 2, 3]}, {"input_ids": [4, 5, 6]}))
+    assert samples_of(model, path, 2, 3).tolist() == [[1, 2, 3], [4, 5, 6]]
+    for wrong in -100, Model(model).config.vocab_size:
+        path.write_text(lines({"input_ids": [1, 2, 3]}, {"input_ids": [4, wrong]}))
+        with pytest.raises(DataError, match=f"line 2: the token id {wrong} is outside the model's vocabulary"):
+            samples_of(model, path, 1, 2)
+    monkeypatch.setattr(samples, "_CHARACTERS_TO_TOKENIZE", 1)
+    monkeypatch.setattr(samples, "_PIECE_LENGTH", 8)
+    path.write_text(lines({"input_ids": [1] * 1000 + [2] * 1000}))
+    assert samples_of(model, path, 2, 4).tolist() == [[1] * 4, [2] * 4]
 
 
 def test_own_text_is_sampled_from_the_model_and_cached_by_its_content(model, tmp_path, monkeypatch):

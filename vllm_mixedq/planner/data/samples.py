@@ -1,43 +1,48 @@
-"""Samples of tokens to calibrate or evaluate on, from a file or from the model itself."""
+"""Samples of tokens to calibrate or evaluate on, from data or from the model itself."""
 
 import bisect
 import itertools
 import logging
-import os
-from collections.abc import Callable
-from pathlib import Path
+from collections import Counter
+from dataclasses import replace
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
-from vllm_mixedq.errors import printable, quoted
+from vllm_mixedq.errors import printable
+from vllm_mixedq.planner.data.chats import Chat
+from vllm_mixedq.planner.data.documents import Say, Skipped, read_documents
+from vllm_mixedq.planner.data.records import Document, TokenIds
 from vllm_mixedq.planner.data.sample_size import SampleSize
 from vllm_mixedq.planner.data.self_generated import generated_samples
-from vllm_mixedq.planner.data.texts import DataError, Document, read_documents, size_of
-from vllm_mixedq.planner.data.tokens import chat_tokens, load_tokenizer, start_tokens, text_tokens
+from vllm_mixedq.planner.data.sources import DataError, DataSource
+from vllm_mixedq.planner.data.tokens import ChatTemplate, load_tokenizer, start_tokens, text_tokens
 from vllm_mixedq.planner.model.layerwise import Model
-from vllm_mixedq.utils.formatting import cause_of
+from vllm_mixedq.utils.formatting import cause_of, counted
 
 MAX_TOKENS = 1 << 24
 # Of a longer text, evenly spaced pieces are tokenized.
 _CHARACTERS_TO_TOKENIZE = 4 << 20
 _MAX_CHARACTERS_PER_TOKEN = 16
+_USUAL_CHARACTERS_PER_TOKEN = 4
+_MAX_PADDING_SHARE = 0.1
 _PIECE_LENGTH = 1 << 15
 _logger = logging.getLogger("vllm.mixedq")
 
 
 def load_samples(
     model: Model,
-    data: str | os.PathLike[str] | None,
+    data: DataSource | None,
     size: SampleSize,
     *,
     held_out: bool = False,
-    say: Callable[[str], None] = _logger.info,
+    say: Say = _logger.info,
 ) -> Tensor:
-    """Return `[samples, tokens]` ids, evenly spaced over the file `data`.
+    """Return `[samples, tokens]` ids, evenly spaced over `data`. `say` is told what was read, and what was not.
 
-    With no file the model generates them. `held_out` then picks the prompts and the seed that are kept for evaluation.
+    With no data the model generates them. `held_out` then picks the prompts and the seed that are kept for evaluation.
     """
     count, length = size
     if count < 1 or length < 2 or count * length > MAX_TOKENS:
@@ -45,7 +50,7 @@ def load_samples(
             f"cannot take {count} samples of {length} tokens. --num-calibration-samples must be at least 1, "
             f"--max-seq-length at least 2, and their product at most {MAX_TOKENS:,}."
         )
-    documents = None if data is None else read_documents(Path(data).expanduser())
+    documents = None if data is None else read_documents(data, say)
     tokenizer = load_tokenizer(model.files)
     limit = getattr(model.config, "max_position_embeddings", None)
     if limit and length > limit:
@@ -56,36 +61,71 @@ def load_samples(
         return generated_samples(model, tokenizer, size, held_out=held_out)
     name = printable(str(data))
     budget = max(_CHARACTERS_TO_TOKENIZE, _MAX_CHARACTERS_PER_TOKEN * count * length)
-    encoded = [_tokens_of(document, tokenizer, name) for document in _thinned(documents, budget)]
+    _check_ids([one for one in documents if isinstance(one, TokenIds)], model.config.vocab_size, tokenizer, say)
+    encoded = _encoded(_thinned(documents, budget), tokenizer, say)
     return _spaced_samples(encoded, start_tokens(tokenizer), size, name)
+
+
+def _check_ids(documents: list[TokenIds], vocab_size: int, tokenizer: Any, say: Say) -> None:
+    """Raise if an id is outside the vocabulary, and warn if padding is left among them."""
+    total = padding = 0
+    for document in documents:
+        ids = numpy.asarray(document.ids)
+        if (outside := ids[(ids < 0) | (ids >= vocab_size)]).size:
+            raise DataError(
+                f"{document.where}: the token id {outside[0]} is outside the model's vocabulary of {vocab_size:,}. "
+                "Tokenize the text with this model's tokenizer, or give the text itself."
+            )
+        total += len(ids)
+        padding += int((ids == tokenizer.pad_token_id).sum())
+    if padding > _MAX_PADDING_SHARE * total:
+        say(f"{padding / total:.0%} of the token ids are the padding token. Add an `attention_mask` to drop them.")
 
 
 def _thinned(documents: list[Document], budget: int) -> list[Document]:
     """Return evenly spaced pieces of the documents, with about `budget` characters in all."""
-    size = sum(map(size_of, documents))
+    size = sum(map(_num_characters, documents))
     if size <= budget:
         return documents
     pieces: list[Document] = []
-    for document in documents:
-        if isinstance(document, str):
-            pieces += (document[start : start + _PIECE_LENGTH] for start in range(0, len(document), _PIECE_LENGTH))
+    for one in documents:
+        if isinstance(one, str):
+            pieces += (one[start : start + _PIECE_LENGTH] for start in range(0, len(one), _PIECE_LENGTH))
+        elif isinstance(one, TokenIds):
+            starts = range(0, len(one.ids), _PIECE_LENGTH)
+            pieces += (replace(one, ids=one.ids[start : start + _PIECE_LENGTH]) for start in starts)
         else:
-            pieces.append(document)
+            pieces.append(one)
     return pieces[:: size // budget]
 
 
-def _tokens_of(document: Document, tokenizer: Any, name: str) -> list[int]:
-    if isinstance(document, str):
-        return text_tokens(tokenizer, document)
-    from jinja2 import TemplateError
+def _num_characters(document: Document) -> int:
+    if isinstance(document, TokenIds):
+        return _USUAL_CHARACTERS_PER_TOKEN * len(document.ids)
+    return document.num_characters if isinstance(document, Chat) else len(document)
 
-    try:
-        return chat_tokens(tokenizer, document)
-    except TemplateError as failure:
-        raise DataError(
-            f"{name}: the model's chat template refuses the chat that starts {quoted(document[0]['content'], 40)} "
-            f"({cause_of(failure)}). Correct its roles, or remove it."
-        ) from None
+
+def _encoded(documents: list[Document], tokenizer: Any, say: Say) -> list[list[int]]:
+    """Return each document's tokens, but for the chats that the template refuses."""
+    template, refused = ChatTemplate(tokenizer), Skipped()
+    lost: Counter[str] = Counter()
+    encoded = []
+    for document in documents:
+        if not isinstance(document, Chat):
+            encoded.append(text_tokens(tokenizer, document) if isinstance(document, str) else document.ids.tolist())
+            continue
+        try:
+            encoded.append(template.tokens(document))
+            lost.update(template.left_out_of(document))
+        except Exception as failure:  # a template is a program, and may raise anything
+            refused.add(
+                f"{document.where}: the model's chat template refuses this chat ({cause_of(failure)}). "
+                "Correct its roles, or remove it."
+            )
+    refused.report(len(encoded), "record", say)
+    for part, count in lost.items():
+        say(f"The model's chat template has no place for the {part} of {counted(count, 'chat')}.")
+    return encoded
 
 
 def _spaced_samples(documents: list[list[int]], opening: list[int], size: SampleSize, name: str) -> Tensor:

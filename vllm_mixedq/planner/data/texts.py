@@ -1,108 +1,88 @@
-"""Read the documents of a data file: plain text, JSON, JSON Lines or Parquet, holding texts or chats."""
+"""The records of a text file: plain text, JSON, JSON Lines, CSV or TSV.
 
-import contextlib
+`datasets` does not read these. Its JSON goes through Arrow, which turns "2024-01-02" into a time and "12" into a
+number, and takes neither a pipe nor records of different shapes.
+"""
+
+import csv
+import io
+import itertools
 import json
+import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from vllm_mixedq.documents.files import parse_json, read_text
-from vllm_mixedq.errors import MixedqError, UnsupportedError, printable, quoted
-from vllm_mixedq.utils.formatting import cause_of
-
-MAX_TEXT_BYTES = 256 << 20
-"""Larger text files are refused. Of a Parquet file, this much is read."""
-
-Chat = list[dict[str, str]]
-Document = str | Chat
+from vllm_mixedq.documents.files import parse_json
+from vllm_mixedq.errors import quoted
+from vllm_mixedq.planner.data.chats import is_chat, plain_newlines
+from vllm_mixedq.planner.data.records import MAIN_KEYS, Record, is_ids, key_of
+from vllm_mixedq.planner.data.sources import MAX_DATA_BYTES, DataError
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_CHAT_KEYS = ("messages", "conversations", "conversation")
-_TEXT_KEYS = ("text", "content", "document", "article", "code")
-_QUESTION_KEYS = ("instruction", "prompt", "question", "input")
-_ANSWER_KEYS = ("output", "completion", "response", "answer")
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
-_ARCHIVE_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zip")
-_OFFICE_SUFFIXES = (".pdf", ".doc", ".docx", ".odt")
+_CSV_SUFFIXES = (".csv", ".tsv")
 _LFS_POINTER = "version https://git-lfs"
+_BARE_HEADER = re.compile(r'[\w."-]*(?:[,;\t][\w."-]+)+')
+_MAX_TITLE_LINES = 20
+# Files that were joined with `cat` keep each one's byte order mark.
+_BETWEEN_LINES = re.compile(r"[\s\ufeff]*")
+_BETWEEN_ITEMS = re.compile(r"[\s,]*")
 
 
-class DataError(MixedqError):
-    """The text for calibration or evaluation cannot be used."""
-
-
-def read_documents(path: Path) -> list[Document]:
-    """Return the file's documents, none of them blank. Plain text is one document."""
-    name = printable(str(path))
-    suffix = path.suffix.lower()
-    if suffix in _ARCHIVE_SUFFIXES:
-        raise DataError(f"{name} is compressed. Decompress it, and give that.")
-    if suffix in _OFFICE_SUFFIXES:
-        raise DataError(f"{name} is a PDF or an office document. Extract its text, and give that.")
-    is_parquet = suffix == ".parquet" or _starts_as_parquet(path)
-    records = _parquet_records(path, name) if is_parquet else _text_records(path, name)
-    documents = [document for where, record in records if (document := _document(record, where))]
-    if not documents:
-        raise DataError(f"{name} holds no text. Give another file, or leave out --data to use the model's own text.")
-    return documents
-
-
-def size_of(document: Document) -> int:
-    """Return a document's length in characters."""
-    return len(document) if isinstance(document, str) else sum(len(message["content"]) for message in document)
-
-
-def _starts_as_parquet(path: Path) -> bool:
-    """Return whether a file has Parquet's magic number: the hub's cache names its files by hash, with no suffix."""
-    # A pipe can be read only once, and `read_text` says why any other path cannot be read.
-    with contextlib.suppress(OSError):
-        if path.is_file():
-            with path.open("rb") as file:
-                return file.read(4) == b"PAR1"
-    return False
-
-
-def _text_records(path: Path, name: str) -> Iterator[tuple[str, Any]]:
-    """Yield each record of a file of text, JSON or JSON Lines, after its place for messages."""
-    text = _plain_newlines(read_text(path, MAX_TEXT_BYTES, DataError))
-    if "\0" in text:
-        raise DataError(f"{name} is not text. Give plain text, JSON Lines or Parquet.")
+def text_records(text: str, name: str, suffix: str, *, is_cut: bool) -> Iterator[Record]:
+    """Yield each record of a file's text. Plain text is one record. With `is_cut`, the last may be incomplete."""
+    text = plain_newlines(text)
     if text.startswith(_LFS_POINTER):
         raise DataError(f"{name} is a Git LFS pointer. Fetch the file with `git lfs pull`, and give that.")
-    suffix, first_line = path.suffix.lower(), text.lstrip().partition("\n")[0]
+    first_line = text.lstrip().partition("\n")[0]
     is_by_lines = isinstance(_parsed(first_line), dict | list)
-    whole = _parsed(text) if first_line.startswith(("{", "[")) else None
+    whole = _parsed(text) if first_line.startswith(("{", "[")) and not is_cut else None
     # A pipe has no suffix, so content counts too. A footnote mark such as [1] parses, but holds no string.
     is_json = suffix in _JSON_SUFFIXES or whole is not None or (is_by_lines and '"' in first_line)
-    if not is_json or not text.strip():
-        yield name, text
-    elif whole is not None or (suffix == ".json" and not is_by_lines):
-        whole = parse_json(text, name, DataError) if whole is None else whole
-        is_many = isinstance(whole, list) and not _is_chat(whole)
-        yield from ((f"{name}, item {n}", item) for n, item in enumerate(whole if is_many else [whole], 1))
+    is_json = is_json or (not suffix and re.match(r'\s*(\[\s*)?\{\s*"', text) is not None)
+    if not text.strip():
+        return
+    if not is_json:
+        is_table = suffix in _CSV_SUFFIXES or (_BARE_HEADER.fullmatch(first_line[:1000]) and _delimiter(first_line))
+        yield from _csv_records(text, name, is_cut) if is_table else [(name, text)]
+    elif is_cut:
+        yield from _json_values(text, name, is_cut=True, is_array=first_line.startswith("[") and not is_by_lines)
+    elif whole is not None or (suffix == ".json" and not is_by_lines and not re.search(r"\n\}\s*\{", text)):
+        items = _items(parse_json(text, name, DataError) if whole is None else whole)
+        yield from ((f"{name}, item {number}", item) for number, item in enumerate(items, 1))
     else:
-        yield from _json_lines(text, name)
+        yield from _json_values(text, name)
 
 
-def _json_lines(text: str, name: str) -> Iterator[tuple[str, Any]]:
-    """Yield each record of JSON Lines, after its place. A record may span lines, as `jq` prints them."""
-    decoder, position, line = json.JSONDecoder(), 0, 1
-    while position < len(text):
-        # Files that were joined with `cat` keep each one's byte order mark.
-        if text[position].isspace() or text[position] == "\ufeff":
-            line += text[position] == "\n"
-            position += 1
-            continue
+def _items(whole: Any) -> list[Any]:
+    """Return the records of a JSON file that is one value: a list, a record, or a list under a key such as `data`."""
+    if isinstance(whole, list):
+        return [whole] if is_chat(whole) or is_ids(whole) else whole
+    if isinstance(whole, dict) and MAIN_KEYS.isdisjoint(map(key_of, whole)):
+        lists = [value for value in whole.values() if isinstance(value, list) and value]
+        return lists[0] if len(lists) == 1 and isinstance(lists[0][0], dict) and not is_chat(lists[0]) else [whole]
+    return [whole]
+
+
+def _json_values(text: str, name: str, *, is_cut: bool = False, is_array: bool = False) -> Iterator[Record]:
+    """Yield each record of JSON Lines, or of the start of an array. A record may span lines, as `jq` prints them."""
+    decoder, gap = json.JSONDecoder(), _BETWEEN_ITEMS if is_array else _BETWEEN_LINES
+    counted, line, end = 0, 1, text.index("[") + 1 if is_array else 0
+    while (start := gap.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+        line += text.count("\n", counted, start)
+        counted = start
         try:
-            record, end = decoder.raw_decode(text, position)
+            record, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as failure:
             problem = getattr(failure, "msg", "it is too deep or too large")
+            is_at_end = problem.startswith("Unterminated") or len(text) - getattr(failure, "pos", 0) < 16
+            if is_cut and is_at_end:
+                return
+            if text.startswith(("```", "#", "//"), start):
+                problem = "a comment or a Markdown code fence"
             raise DataError(
                 f"{name}, line {line}: invalid JSON ({problem}). JSON Lines has one whole record on each line."
             ) from None
         yield f"{name}, line {line}", record
-        line += text.count("\n", position, end)
-        position = end
 
 
 def _parsed(text: str) -> Any:
@@ -113,75 +93,42 @@ def _parsed(text: str) -> Any:
         return None
 
 
-def _parquet_records(path: Path, name: str) -> Iterator[tuple[str, Any]]:
-    try:
-        import pyarrow
-        from pyarrow import parquet
-    except ImportError:
-        raise UnsupportedError(f"reading {name} needs pyarrow. Run `pip install pyarrow`.") from None
-    number = size = 0
-    try:
-        with parquet.ParquetFile(path) as file:
-            for batch in file.iter_batches(1024):
-                for record in batch.to_pylist():
-                    number += 1
-                    yield f"{name}, row {number}", record
-                size += batch.nbytes
-                if size > MAX_TEXT_BYTES:
-                    return
-    except (pyarrow.ArrowException, OSError) as failure:
-        cause = cause_of(failure)
-        raise DataError(f"cannot read {name} as Parquet ({cause}). Check the path, or download it again.") from None
+def _delimiter(line: str) -> str | None:
+    """Return the delimiter with which a line is a header that names a column of ours."""
+    for delimiter in ",\t;|":
+        if not MAIN_KEYS.isdisjoint(key_of(cell.strip(" \"'")) for cell in line.split(delimiter)):
+            return delimiter
+    return None
 
 
-def _is_chat(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(item, dict) and {"role", "from"} & set(item) for item in value)
-
-
-def _document(record: Any, where: str) -> Document | None:
-    """Return the text or chat that a record holds, or None if it is blank."""
-    if record is None or isinstance(record, str):
-        return _clean(record) if record and record.strip() else None
-    if _is_chat(record):
-        chat = [_message(message, where) for message in record]
-        return chat if any(message["content"].strip() for message in chat) else None
-    if not isinstance(record, dict):
-        raise DataError(f'{where}: {quoted(record, 40)} is no text or chat. Write {{"text": "..."}}.')
-    fields = {key.strip().lower(): value for key, value in record.items()}
-    for key in (*_CHAT_KEYS, *_TEXT_KEYS):
-        value = fields.get(key)
-        if isinstance(value, str) and key in _CHAT_KEYS:  # some datasets keep a chat as JSON text
-            value = _parsed(value) or value
-        if value is not None:
-            return _document(value, f"{where}, '{key}'")
-    question, answer = (
-        "\n\n".join(fields[key] for key in keys if fields.get(key) and isinstance(fields[key], str))
-        for keys in (_QUESTION_KEYS, _ANSWER_KEYS)
-    )
-    if question and answer:
-        return _document([{"role": "user", "content": question}, {"role": "assistant", "content": answer}], where)
-    if question or any(key in fields for key in (*_CHAT_KEYS, *_TEXT_KEYS)):
-        return _document(question, where)
-    raise DataError(
-        f"{where}: no field holds a text or a chat; it has {quoted(', '.join(record))}. "
-        "Name the field `text` or `messages`."
-    )
-
-
-def _message(message: dict[str, Any], where: str) -> dict[str, str]:
-    role = str(message.get("role") or message.get("from")).strip().lower()
-    content = message.get("content") or message.get("value") or ""
-    if isinstance(content, list):  # typed parts, of which only the text counts
-        content = "".join(str(part.get("text") or "") if isinstance(part, dict) else str(part) for part in content)
-    if not isinstance(content, str):
-        raise DataError(f"{where}: a message's content is {quoted(content, 40)}. It must be text.")
-    return {"role": _ROLES.get(role, role), "content": _clean(content)}
-
-
-def _plain_newlines(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _clean(text: str) -> str:
-    """Return `text` with plain newlines and no lone surrogates, which JSON allows and no tokenizer takes."""
-    return _plain_newlines(text).encode(errors="replace").decode()
+def _csv_records(text: str, name: str, is_cut: bool) -> Iterator[Record]:
+    lines = io.StringIO(text)
+    for header_line, line in enumerate(itertools.islice(lines, _MAX_TITLE_LINES), 1):  # noqa: B007
+        if delimiter := _delimiter(line.strip("\n")):
+            break
+    else:
+        first = quoted(text.lstrip().partition("\n")[0])
+        raise DataError(f"{name}: no column of this CSV file holds text; it starts {first}. Name the column `text`.")
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_DATA_BYTES))
+    header = [cell.strip(" '") for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+    is_padded = f"{delimiter} " in line
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_padded, strict=True)
+    while True:
+        where = f"{name}, line {header_line + rows.line_num + 1}"
+        try:
+            row = next(rows, None)
+        except csv.Error as failure:
+            if is_cut and lines.tell() == len(text):
+                return
+            raise DataError(f'{where}: invalid CSV ({failure}). Quote the cell, and double each " in it.') from None
+        if row is None or (is_cut and lines.tell() == len(text)):
+            return
+        # With one column, whatever wrote the file may have had another delimiter, and left ours unquoted.
+        row = [delimiter.join(row)] if len(header) == 1 else row
+        if any(cell.strip() for cell in row[len(header) :]):
+            raise DataError(
+                f"{where}: {len(row)} CSV cells under {len(header)} columns. Quote each cell that holds "
+                f"{quoted(delimiter)}."
+            )
+        if any(cell.strip() for cell in row) and [cell.strip("\ufeff ") for cell in row] != header:
+            yield where, {key: cell for key, cell in itertools.zip_longest(header, row) if key}

@@ -1,11 +1,23 @@
 """Texts and chats as a model's tokens."""
 
+import functools
+import json
+import re
 from typing import Any
 
 from vllm_mixedq.errors import CheckpointError, quoted
-from vllm_mixedq.planner.data.texts import Chat
+from vllm_mixedq.planner.data.chats import Chat, Message
 from vllm_mixedq.planner.model.files import ModelFiles
 from vllm_mixedq.utils.formatting import cause_of
+
+_PROBE = "probe0text"
+# The shortest chat in which a role is in its usual place. Any other role follows the assistant.
+_PROBE_ROLES = {
+    "system": ("system", "user"),
+    "developer": ("developer", "user"),
+    "user": ("user",),
+    "assistant": ("user", "assistant"),
+}
 
 
 def load_tokenizer(files: ModelFiles) -> Any:
@@ -38,11 +50,86 @@ def start_tokens(tokenizer: Any) -> list[int]:
     return first if first == [tokenizer.bos_token_id] else []
 
 
-def chat_tokens(tokenizer: Any, chat: Chat, *, awaits_answer: bool = False) -> list[int]:
-    """Return a chat's tokens. Where the model has no chat template, each message follows the name of its role."""
-    if tokenizer.chat_template:
-        text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=awaits_answer)
-    else:
-        text = "".join(f"{message['role'].title()}: {message['content']}\n\n" for message in chat)
-        text += "Assistant:" if awaits_answer else ""
-    return text_tokens(tokenizer, text)
+def chat_tokens(tokenizer: Any, messages: list[Message], *, awaits_answer: bool = False) -> list[int]:
+    return ChatTemplate(tokenizer).tokens(Chat(messages), awaits_answer=awaits_answer)
+
+
+class ChatTemplate:
+    """A model's chat template. Where it has none, each message follows the name of its role."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._is_dropped: dict[str, bool] = {}
+
+    def tokens(self, chat: Chat, *, awaits_answer: bool = False) -> list[int]:
+        if self._tokenizer.chat_template:
+            text = self._tokenizer.apply_chat_template(
+                self._adapted(chat), tools=chat.tools, tokenize=False, add_generation_prompt=awaits_answer
+            )
+        else:
+            text = _plain_text(chat) + ("Assistant:" if awaits_answer else "")
+        # A tool call may hold a lone surrogate, as any JSON may.
+        return text_tokens(self._tokenizer, text.encode(errors="replace").decode())
+
+    def left_out_of(self, chat: Chat) -> list[str]:
+        """Return the parts of a chat that the template does not write."""
+        if not self._tokenizer.chat_template:
+            return []
+        source = self._tokenizer.get_chat_template(tools=chat.tools)
+        has_calls = any("tool_calls" in message and "value" not in message for message in chat.messages)
+        has_reasoning = any("reasoning" in message for message in chat.messages)
+        is_lost = {
+            "tools": chat.tools and "tools" not in source,
+            "tool calls": has_calls and "tool_calls" not in source,
+            "reasoning": has_reasoning and not re.search(r"reasoning|\bthinking", source),
+        }
+        is_lost |= {f"{quoted(one['role'])} messages": self._drops(one["role"]) for one in self._adapted(chat)}
+        return [part for part in is_lost if is_lost[part]]
+
+    def _adapted(self, chat: Chat) -> list[Message]:
+        source = self._tokenizer.get_chat_template(tools=chat.tools)
+        messages = [dict(message) for message in chat.messages]
+        for message in messages:
+            if message["role"] == "developer" and not re.search(r"[\"']developer[\"']", source):  # as vLLM does
+                message["role"] = "system"
+            if "value" in message and "tool_calls" not in source:
+                message["content"] = message["value"]
+            if self._needs_parts:
+                message["content"] = _as_parts(message["content"])
+        return messages
+
+    @functools.cached_property
+    def _needs_parts(self) -> bool:
+        """True if the template writes only content that is a list of parts, as some multimodal models' do."""
+        as_text, as_parts = ([{"role": "user", "content": one}] for one in (_PROBE, _as_parts(_PROBE)))
+        return not self._writes(as_text) and bool(self._writes(as_parts))
+
+    def _drops(self, role: str) -> bool:
+        """Return whether the template passes over the messages of a role in silence."""
+        if role not in self._is_dropped:
+            roles = _PROBE_ROLES.get(role, ("user", "assistant", role))
+            probe = Chat([{"role": one, "content": _PROBE if one == role else "a"} for one in roles])
+            self._is_dropped[role] = self._writes(self._adapted(probe)) is False
+        return self._is_dropped[role]
+
+    def _writes(self, messages: list[Message]) -> bool | None:
+        """Return whether the probe is in the template's output, or None if the template refuses the messages."""
+        try:
+            return _PROBE in self._tokenizer.apply_chat_template(messages, tokenize=False)
+        except Exception:  # a template is a program, and may raise anything
+            return None
+
+
+def _as_parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]
+
+
+def _plain_text(chat: Chat) -> str:
+    turns = [f"Tools: {json.dumps(chat.tools, ensure_ascii=False, default=str)}"] if chat.tools else []
+    for message in chat.messages:
+        calls = [
+            json.dumps(call["function"], ensure_ascii=False, default=str) for call in message.get("tool_calls", ())
+        ]
+        pieces = [str(message.get("reasoning") or ""), message["content"], *calls]
+        turns.append(f"{message['role'].title()}: " + "\n".join(filter(None, pieces)))
+    return "".join(f"{turn}\n\n" for turn in turns)
