@@ -88,7 +88,9 @@ def test_a_quantized_tower_is_exported_in_16_bits_and_a_rule_for_it_is_warned_of
 
 
 def test_layers_that_no_gradient_reaches_get_the_most_bits(tmp_path, samples):
-    planned = plan(write_popular(tmp_path, "deepseek_v32", index_n_heads=2), bits=5, menu="int3_g32,int8_g32", **samples)
+    planned = plan(
+        write_popular(tmp_path, "deepseek_v32", index_n_heads=2), bits=5, menu="int3_g32,int8_g32", **samples
+    )
     assert {scheme for unit, scheme in planned.schemes.items() if unit.endswith("indexer.wq_b")} == {"int8_g32"}
     assert any("no gradient reaches" in warning for warning in planned.warnings)
 

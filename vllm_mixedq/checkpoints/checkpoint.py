@@ -9,6 +9,7 @@ from vllm_mixedq.checkpoints import roles
 from vllm_mixedq.checkpoints.formats import read_format
 from vllm_mixedq.checkpoints.formats.base import UNQUANTIZED, Claim, Reader, plain_storage
 from vllm_mixedq.checkpoints.headers import TensorIndex, TensorInfo
+from vllm_mixedq.checkpoints.kv_cache import StoredCache
 from vllm_mixedq.checkpoints.layers import Layer, Shard
 from vllm_mixedq.checkpoints.storage import StockOnly, Storage, is_plain, why_not_16_bit, why_not_stored_as
 from vllm_mixedq.documents.files import ConfigDocument
@@ -37,6 +38,11 @@ class Checkpoint:
     @property
     def is_quantized(self) -> bool:
         return self.reader is not None
+
+    @property
+    def cache(self) -> StoredCache:
+        """The KV-cache types that it asks for."""
+        return self.reader.cache if self.reader else StoredCache()
 
     def storages_of(self, layer: Layer, *, allows_stock_only: bool) -> list[Storage | StockOnly | None]:
         """Return how each shard is stored. Without `allows_stock_only`, one that only stock vLLM reads is an error."""

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from vllm_mixedq.documents.cache_values import read_cache_choice
 from vllm_mixedq.documents.files import ConfigDocument, inline_document, parse_document, paste_artifact, read_document
 from vllm_mixedq.documents.patterns import NameSet, Pattern
 from vllm_mixedq.documents.scheme_values import read_gptq_keys, read_input, read_weight
@@ -24,7 +25,8 @@ RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | None
 
 _IGNORE_KEYS = ("ignore", "ignored_layers", "modules_to_not_convert")
 _RULE_KEYS = ("weight", "activations", "input", "kernel", "hadamard", "rounding", "bits", "group_size", "sym")
-_RECIPE_KEYS = (*_RULE_KEYS, "dynamic", *_IGNORE_KEYS, "fused", "strict", "target", "autotune", "version")
+_MODEL_KEYS = ("kv_cache", "fused", "strict", "target", "autotune", "version")
+_RECIPE_KEYS = (*_RULE_KEYS, "dynamic", *_IGNORE_KEYS, *_MODEL_KEYS)
 # Long names of the usual kinds: a pattern that backtracks without end times out on these, before any model is built.
 _SAMPLE_NAMES = (
     "model.layers.10.self_attn.q_proj",
@@ -57,6 +59,7 @@ def load_recipe(source: RecipeSource, label: str = "the inline recipe") -> Recip
         strict=fields["strict"].flag(),
         target=fields["target"].parsed(parse_target) if fields["target"] else None,
         autotune=fields["autotune"].one_of(("time", "check"), "time"),
+        kv_cache=read_cache_choice(fields["kv_cache"]),
     )
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from vllm_mixedq.documents.cache_values import CacheChoice
 from vllm_mixedq.documents.patterns import NameSet
 from vllm_mixedq.schemes.names import name_of
 from vllm_mixedq.schemes.schema import ActivationScheme, Preset, Rounding, WeightScheme
@@ -99,13 +100,15 @@ class Recipe:
     target: Target | None = None
     autotune: Autotune = "time"
     """`check` takes each layer's first kernel that is right, and times none."""
+    kv_cache: CacheChoice = field(default_factory=CacheChoice)
 
     @property
     def leaves_as_stored(self) -> bool:
-        """True if it asks nothing of any layer of a quantized checkpoint."""
+        """True if it asks nothing of the weights and activations of a quantized checkpoint."""
         return all(one is None or one.leaves_as_stored for one in (self.defaults, *(r.settings for r in self.rules)))
 
     def fingerprint(self) -> str:
         """Return text that differs whenever two recipes could build different models."""
         rules = [(rule.text, rule.settings) for rule in self.rules]
-        return repr((self.defaults, rules, self.fused, self.target, self.autotune))
+        cache = (self.kv_cache,) if self.kv_cache else ()
+        return repr((self.defaults, rules, self.fused, self.target, self.autotune, *cache))

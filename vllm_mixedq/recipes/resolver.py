@@ -1,5 +1,6 @@
 """The one place that decides what a layer runs as. The engine, `explain` and the planner all ask it."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from vllm_mixedq.checkpoints.checkpoint import Checkpoint
@@ -8,6 +9,7 @@ from vllm_mixedq.checkpoints.storage import StockOnly, Storage
 from vllm_mixedq.errors import RecipeError, printable
 from vllm_mixedq.recipes import handover
 from vllm_mixedq.recipes.fusion import reconcile_shards
+from vllm_mixedq.recipes.kv_cache import resolve_cache_types
 from vllm_mixedq.recipes.plans import LayerPlan, ShardPlan
 from vllm_mixedq.recipes.precedence import RuleMatch, match_rules
 from vllm_mixedq.recipes.recipe import Recipe
@@ -64,6 +66,13 @@ class Resolver:
         own = LayerPlan(layer, tuple(plans))
         reason = handover.why_handed_over(own, self.machine, self.why_all_go_to_stock)
         return handover.handed_over(own, reason) if reason else self._with_own_kernels_for_stacks(own)
+
+    def cache_types(self, num_layers: int, cached_layers: Collection[int] | None = None) -> list[str]:
+        """Return each decoder layer's KV-cache type: the recipe's, else the checkpoint's own, else `none`.
+
+        With `cached_layers`, those that have a cache of their own, an entry that names none of them is an error.
+        """
+        return resolve_cache_types(self.recipe.kv_cache, self.checkpoint.cache, num_layers, cached_layers)
 
     def warnings(self) -> list[str]:
         """Return what the layers resolved so far ask for in vain: more bits than are stored, or GPTQ at load."""

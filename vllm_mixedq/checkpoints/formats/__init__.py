@@ -10,6 +10,7 @@ from vllm_mixedq.checkpoints.formats.gptq import AwqReader, GptqReader
 from vllm_mixedq.checkpoints.formats.humming import HummingReader
 from vllm_mixedq.checkpoints.formats.modelopt import ModelOptReader
 from vllm_mixedq.checkpoints.formats.quark import QuarkReader
+from vllm_mixedq.checkpoints.kv_cache import read_stored_cache
 from vllm_mixedq.checkpoints.storage import StockOnly
 from vllm_mixedq.documents.values import Value
 from vllm_mixedq.errors import printable
@@ -53,5 +54,5 @@ def read_format(config: Value, model_config: Value) -> Reader:
         name = printable(config["quant_method"].word()[:40])
         return BlanketReader(config, StockOnly(name, "mixedq has no reader for that format"))
     reader = read(config, model_config)
-    reader.method = method
+    reader.method, reader.cache = method, read_stored_cache(config, method)
     return reader

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from vllm_mixedq.checkpoints.kv_cache import StoredCache
 from vllm_mixedq.checkpoints.storage import Packing, StockOnly, Storage, TensorSpec
 from vllm_mixedq.documents.patterns import NameSet, Pattern
 from vllm_mixedq.documents.values import Value
@@ -42,6 +43,9 @@ class Reader(ABC):
 
     method = "unknown"
     """The format's `quant_method`, in the spelling of `READERS`."""
+
+    cache = StoredCache()
+    """The KV-cache types that the config asks for."""
 
     @abstractmethod
     def claim(self, names: tuple[str, ...]) -> Claim:
