@@ -114,7 +114,8 @@ def test_a_portable_plan_has_nothing_that_stock_vllm_refuses(common, tmp_path):
 
 def test_each_budget_is_met(dense, common):
     by_bits = plan(dense, bits=5, **common)
-    assert plan(dense, size=by_bits.total_bytes, **common).schemes == by_bits.schemes
+    as_stored = {"ignore": ["embed_tokens", "lm_head"]}
+    assert plan(dense, size=by_bits.total_bytes, recipe=as_stored, **common).schemes == by_bits.schemes
     assert plan(dense, size=by_bits.total_bytes - 1, **common).total_bytes < by_bits.total_bytes
     assert plan(dense, max_kl=by_bits.predicted_kl * 1.000001, **common).bits == by_bits.bits
 

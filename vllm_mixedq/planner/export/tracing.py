@@ -5,19 +5,19 @@ Nothing here goes by an architecture's names: each relation is checked on the la
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from vllm_mixedq.planner.model.calls import SampleBatch
+from vllm_mixedq.planner.model.kv_cache import intercepting_cache
 from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.planner.model.modules import Matrix
 from vllm_mixedq.planner.model.units import Unit
 
 _SAMPLE_TOKENS = 64
-_CACHE_NAMES = ("cache", "past_key_values", "layer_past")
 
 
 @dataclass
@@ -34,17 +34,6 @@ class LayerTrace:
     additions: dict[Unit, tuple[int, float]] = field(default_factory=dict)
     """For a unit whose output is added to the stream: the state that it is added to, and its multiplier."""
     largest_kv: tuple[Tensor, Tensor] | None = None
-
-
-class _CacheStandIn:
-    """A stand-in for the KV cache, which records the largest key and value after the rotary embedding."""
-
-    def __init__(self, trace: LayerTrace) -> None:
-        self._trace = trace
-
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        self._trace.largest_kv = keys.abs().amax(), values.abs().amax()
-        return keys, values
 
 
 def _norms(layer: nn.Module) -> list[nn.Module]:
@@ -83,25 +72,26 @@ def trace_layer(model: Model, layer_idx: int, batch: SampleBatch, with_kv: bool)
             if len(unit.matrices) == 1 and output.shape == batch.hidden.shape:
                 samples[unit] = len(trace.states) - 1, output.flatten(0, -2)[:_SAMPLE_TOKENS].clone()
 
-    calls = batch.calls
-    if with_kv and (call := calls[layer_idx]):
-        args, kwargs = call
-        caches = {name: _CacheStandIn(trace) for name in _CACHE_NAMES if name in kwargs}
-        calls = [(args, kwargs | caches)] * len(calls)
+    def note_kv(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        trace.largest_kv = keys.abs().amax(), values.abs().amax()
+        return keys, values
+
     layer = model.layers[layer_idx]
     with contextlib.ExitStack() as hooks, watching_stream(layer, batch.hidden, trace.states):
         for matrix in units:
             hooks.enter_context(matrix.register_forward_hook(note))
         for norm in _norms(layer):
             hooks.enter_context(norm.register_forward_hook(lambda norm, _, result: normed.append((norm, result))))
-        after = model.advance(layer_idx, replace(batch, calls=calls))
+        if with_kv:
+            hooks.enter_context(intercepting_cache(layer, model.network.config, note_kv))
+        after = model.advance(layer_idx, batch)
     trace.states.append(after.hidden.flatten(0, -2))
     for unit, (state, y) in samples.items():
         change = trace.states[state + 1][:_SAMPLE_TOKENS] - trace.states[state][:_SAMPLE_TOKENS]
         multiplier = ((change * y).sum(1) / y.square().sum(1)).median()
         if ((change - multiplier * y).norm(dim=1) / change.norm(dim=1)).median() < 1e-3:
             trace.additions[unit] = state, multiplier.item()
-    return trace, replace(after, calls=batch.calls)
+    return trace, after
 
 
 def can_fold(model: Model, layer_idx: int, probe: SampleBatch, source: nn.Module, unit: Unit) -> bool:

@@ -179,7 +179,6 @@ class Model:
         finally:
             self.unload(layer_idx)
 
-    @torch.no_grad()
     def start(self, tokens: Tensor) -> SampleBatch:
         """Embed `[samples, tokens]` ids, and record each decoder layer's arguments. Layer None must be loaded."""
         with self._tracing():

@@ -53,9 +53,16 @@ class UnitOutline:
         """Whether a catch-all rule leaves it as stored."""
         return roles.protection_of(*self.layer.shards[0].names, kind=self.layer.kind) is not None
 
+    @property
+    def is_vocabulary(self) -> bool:
+        """Whether it is the embedding or the head."""
+        return self.layer_idx is None
+
     def split(self, name: str | None = None) -> tuple[str, str]:
         """Return what comes before and after the decoder layer's number in its name, or in one of its shards'."""
-        before, _, after = f".{name or self.name}".partition(f".{self.layer_idx}.")
+        name = f".{name or self.name}"
+        own_number = re.search(r"\.\d+\.", name) if self.is_draft else None
+        before, _, after = name.partition(own_number[0] if own_number else f".{self.layer_idx}.")
         return before.removeprefix("."), after
 
     def bytes_of(self, plans: Iterable[ShardPlan]) -> int:
@@ -83,6 +90,11 @@ class Outline:
     def counted(self) -> list[UnitOutline]:
         """The units that bits per weight are averaged over: the decoder layers' that a catch-all rule takes."""
         return [unit for unit in self.units if not unit.is_protected and not unit.is_draft]
+
+    def twins(self) -> dict[str, str]:
+        """Return, for each unit of an MTP layer, the last decoder layer's unit of the same kind."""
+        last = {unit.split()[1]: unit.name for unit in self.units if not unit.is_draft}
+        return {unit.name: last[unit.split()[1]] for unit in self.units if unit.is_draft and unit.split()[1] in last}
 
     def bits(self, resolved: UnitPlans) -> float:
         """Return the bits per weight of the counted units, scales and zero points included."""

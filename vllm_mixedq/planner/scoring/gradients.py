@@ -81,6 +81,10 @@ class GradientSweep:
                 numbers = with_progress(range(len(samples)), "Probing the logits", "sample")
                 self.gradient = torch.stack([self._probe(samples[number], seed=number) for number in numbers])
 
+    def last_hidden_states(self) -> Tensor:
+        """Return the output of the last layer that `forward` ran."""
+        return torch.cat([batch.hidden for batch in self._batches])
+
     @torch.enable_grad()
     def _probe(self, hidden: Tensor, seed: int) -> Tensor:
         """Return the gradient of one sample's Fisher probe at the last decoder layer's output."""

@@ -23,6 +23,7 @@ from vllm_mixedq.planner.scoring import data_free, sensitivity
 from vllm_mixedq.planner.scoring.estimate import scoring_needs
 from vllm_mixedq.planner.scoring.gradients import GradientSweep
 from vllm_mixedq.planner.scoring.scores import FORMAT_VERSION, KL, InputChange, ScoreRequests, Scores, Sensitivities
+from vllm_mixedq.planner.scoring.vocabulary import embedding_damage, head_damage
 from vllm_mixedq.utils import output
 from vllm_mixedq.utils.cache import json_digest
 from vllm_mixedq.utils.progress import progress_bar, with_progress
@@ -78,7 +79,7 @@ def score(
 
 def _by_weights(model: Model, requests: ScoreRequests, strategy: str) -> Sensitivities:
     found: Sensitivities = {}
-    for layer_idx in with_progress(range(len(model.layers)), "Scoring"):
+    for layer_idx in with_progress([*range(len(model.layers)), None], "Scoring"):
         if units := [unit for unit in model.units_in(layer_idx) if unit.name in requests]:
             with model.loaded(layer_idx):
                 found |= {u.name: data_free.rank(u, requests[u.name], strategy, len(model.layers)) for u in units}
@@ -93,6 +94,10 @@ def _by_gradients(
     sweep = GradientSweep(model, offloader, tokens, with_input_gradients=has_inputs)
     layers_left, sweep.gradient, found = resume.load() or (len(model.layers), None, {})
     sweep.forward(layers_left)
+    # A run that was resumed has the head's scores already.
+    if model.head.name in requests.keys() - found.keys():
+        with offloader.holding(None):
+            found[model.head.name] = head_damage(model, sweep.last_hidden_states(), requests[model.head.name])
     lowest = min(unit.layer_idx or 0 for unit in model.units if unit.name in requests)
     layers = range(layers_left - 1, lowest - 1, -1)
     total = sum(unit.num_weights for layer_idx in layers for unit in model.units_in(layer_idx))
@@ -108,6 +113,10 @@ def _by_gradients(
             assert sweep.gradient is not None
             if sweep.can_resume:
                 resume.save(layer_idx, sweep.gradient, found)
+    if changes := requests.get(model.embedding.name):
+        assert sweep.gradient is not None
+        with offloader.holding(None):
+            found[model.embedding.name] = embedding_damage(model, tokens, sweep.gradient, changes)
     return found
 
 

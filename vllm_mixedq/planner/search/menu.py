@@ -1,5 +1,6 @@
 """The schemes that each unit can be given, as the resolver would run them on the target."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,12 +8,13 @@ from typing import Literal
 
 from vllm_mixedq.checkpoints.checkpoint import Checkpoint
 from vllm_mixedq.checkpoints.formats.compressed_tensors_writer import why_not_exportable
+from vllm_mixedq.documents.patterns import NameSet
 from vllm_mixedq.errors import MixedqError, RecipeError, printable
 from vllm_mixedq.planner.export import portability
 from vllm_mixedq.planner.model.outline import Outline, UnitOutline, why_not_transposed
 from vllm_mixedq.planner.scoring.scores import Change, changes_of
 from vllm_mixedq.recipes.plans import ShardPlan
-from vllm_mixedq.recipes.recipe import WeightChain
+from vllm_mixedq.recipes.recipe import INPUT_16_BIT, Rule, WeightChain
 from vllm_mixedq.recipes.resolver import Resolver, ShardRecipeError
 from vllm_mixedq.schemes.kernel_support import REFERENCE
 from vllm_mixedq.schemes.names import name_of, parse_weight
@@ -87,17 +89,28 @@ class CandidateFinder:
     tp: int = 1
     requantizes: bool = False
     """Whether units that are quantized on disk may get a smaller scheme."""
+    plans_vocabulary: bool = False
+    """Whether the embedding and the head get a choice of schemes."""
+    plans_drafts: bool = False
 
     def __post_init__(self) -> None:
         self.left_out: dict[str, dict[str, None]] = defaultdict(dict)
         """The schemes that some unit cannot have, by the reason."""
         self.warnings: dict[str, None] = {}
         self.is_gptq = self.start.recipe.defaults.is_gptq
+        self._shares_a_table = False
         self._by_shape: dict[object, list[SchemeCandidate]] = {}
 
     def candidates(self, outline: Outline) -> dict[str, list[SchemeCandidate]]:
         """Return each unit's candidates. Tied units get the same schemes in the same order."""
-        candidates = {unit.name: self._for_unit(unit) for unit in outline.units}
+        twins, vocabulary = outline.twins(), [unit for unit in outline.units if unit.is_vocabulary]
+        candidates = {unit.name: self._for_unit(unit, has_twin=unit.name in twins) for unit in outline.units}
+        free = [unit for unit in vocabulary if self.plans_vocabulary and self._is_free(unit)]
+        self._shares_a_table = outline.is_tied and free == vocabulary
+        if self._shares_a_table or not outline.is_tied:
+            candidates |= {unit.name: self._for_vocabulary(unit) for unit in free}
+        if self._shares_a_table:
+            candidates[free[-1].name] = [replace(candidate, size=0) for candidate in candidates[free[-1].name]]
         for tied in self.ties(outline):
             offered = [{candidate.schemes: candidate for candidate in candidates[unit]} for unit in tied]
             shared = [schemes for schemes in offered[0] if all(schemes in own for own in offered)]
@@ -110,28 +123,50 @@ class CandidateFinder:
         return candidates
 
     def ties(self, outline: Outline) -> list[list[str]]:
-        """Return the units that must choose alike: for stock vLLM, both sides of a layer's experts."""
+        """Return the units that must choose alike: a tied embedding and head, and for stock vLLM a layer's experts."""
         sides = defaultdict(list)
         for unit in outline.units:
             if self.is_portable and unit.num_experts:
                 sides[unit.name.rpartition(".")[0]].append(unit.name)
-        return list(sides.values())
+        table = [[unit.name for unit in outline.units if unit.is_vocabulary]] if self._shares_a_table else []
+        return [*table, *sides.values()]
 
-    def _for_unit(self, unit: UnitOutline) -> list[SchemeCandidate]:
+    def _is_free(self, unit: UnitOutline) -> bool:
+        (plan,) = self.start.resolve(unit.layer).shards
+        return plan.rule is None and (self.requantizes or plan.storage is None)
+
+    def _for_vocabulary(self, unit: UnitOutline) -> list[SchemeCandidate]:
+        """Return the candidates of the embedding or the head: as stored, or smaller, with a scale for each row."""
+        candidates = [SchemeCandidate(None, plans := self.start.resolve(unit.layer).shards, unit.bytes_of(plans), {})]
+        for weight in filter(None, self.menu):
+            settings = replace(self.start.recipe.defaults, weight=(weight,), input=INPUT_16_BIT, is_gptq=False)
+            rule, matcher = Rule(unit.name, self.start.recipe.source, settings), NameSet()
+            matcher.add_entry(0, unit.name, rule.where)
+            recipe = replace(self.start.recipe, rules=(rule,), matcher=matcher)
+            with contextlib.suppress(RecipeError):
+                plans = Resolver(recipe, self.start.checkpoint, self.start.machine).resolve(unit.layer).shards
+                is_by_row = weight.block[0] == 1 and not weight.global_scale and not plans[0].fallbacks
+                if is_by_row and unit.bytes_of(plans) < candidates[0].size and not self._why_not_written(unit, plans):
+                    changes = changes_of(plans, is_gptq=False)
+                    candidates.append(SchemeCandidate(name_of(weight), plans, unit.bytes_of(plans), changes))
+        return candidates
+
+    def _for_unit(self, unit: UnitOutline, *, has_twin: bool) -> list[SchemeCandidate]:
         plans = self.start.resolve(unit.layer).shards
         ruled = [plan for plan in plans if plan.rule is not None]
         is_stored = any(plan.storage or plan.stock_only for plan in plans)
         if unit.is_protected or len(ruled) == len(plans):
             return [self._locked(unit, None, plans)]
-        if unit.is_draft:
+        is_kept = is_stored and not self.requantizes
+        if unit.is_draft and (ruled or is_kept or not (self.plans_drafts and has_twin)):
             return [self._locked(unit, STORED, self._resolved_with(unit, "stored"))]
-        if is_stored and (ruled or not self.requantizes):
+        if is_kept or (is_stored and ruled):
             return [self._locked(unit, None, plans)]
         if ruled:
             return [self._following(unit)]
         # A model has many units, and few shapes. The name tells how ranks share one.
         shards = tuple((plan.shard.rows, plan.storage) for plan in plans)
-        shape = unit.cols, unit.num_experts, unit.is_transposed, unit.split()[1], shards
+        shape = unit.cols, unit.num_experts, unit.is_transposed, unit.is_draft, unit.split()[1], shards
         if shape not in self._by_shape:
             self._by_shape[shape] = self._from_menu(unit, is_stored)
         return self._by_shape[shape]
@@ -177,7 +212,8 @@ class CandidateFinder:
                 self.left_out[reason][name] = None
             # More bits than are stored restore nothing.
             elif not candidates or candidates[0].rule != STORED or unit.bytes_of(plans) < candidates[0].size:
-                candidates.append(SchemeCandidate(name, plans, unit.bytes_of(plans), changes_of(plans, self.is_gptq)))
+                changes = changes_of(plans, self.is_gptq and not unit.is_draft)
+                candidates.append(SchemeCandidate(name, plans, unit.bytes_of(plans), changes))
         if not candidates:
             raise MixedqError(
                 f"no scheme of the menu can be given to {printable(unit.name)}. For {name_of(self.menu[-1])}: "

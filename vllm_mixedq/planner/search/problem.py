@@ -1,11 +1,12 @@
 """A model's candidate schemes, their sensitivities and their costs, as a knapsack for any budget."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from vllm_mixedq.planner.model.outline import Outline, UnitPlans
-from vllm_mixedq.planner.scoring.scores import ScoreRequests, Scores
+from vllm_mixedq.planner.scoring.scores import Change, ScoreRequests, Scores
 from vllm_mixedq.planner.search.budgets import Budget
 from vllm_mixedq.planner.search.menu import SchemeCandidate
 from vllm_mixedq.planner.search.solver import KnapsackItem, solve
@@ -32,10 +33,18 @@ class AllocationProblem:
 
     def requests(self) -> ScoreRequests:
         """Return every change that some candidate makes, by unit."""
-        return {
-            unit: list(dict.fromkeys(change for candidate in candidates for change in candidate.changes))
-            for unit, candidates in self.candidates.items()
-        }
+        asked: dict[str, dict[Change, None]] = defaultdict(dict)
+        for unit, candidates in self.candidates.items():
+            asked[self._twins.get(unit, unit)] |= {change: None for c in candidates for change in c.changes}
+        return {unit: list(changes) for unit, changes in asked.items()}
+
+    @functools.cached_property
+    def _twins(self) -> dict[str, str]:
+        """No text runs through an MTP layer, so each of its units takes the scores of its twin."""
+        return self.outline.twins()
+
+    def _damage(self, unit: str, candidate: SchemeCandidate) -> float:
+        return self.scores.of(self._twins.get(unit, unit), candidate.changes)
 
     def is_possible(self, budget: Budget) -> bool:
         """Say whether some plan meets the budget. A limit on KL can be checked only once there are scores."""
@@ -98,7 +107,8 @@ class AllocationProblem:
         return {unit: self.candidates[unit][pick].plans for unit, pick in picks.items()}
 
     def sensitivity(self, picks: Picks) -> float:
-        return sum(self.scores.of(unit, self.candidates[unit][pick].changes) for unit, pick in picks.items())
+        """Return the damage to the model's predictions, which MTP layers have no part in."""
+        return sum(self._damage(u, self.candidates[u][pick]) for u, pick in picks.items() if u not in self._twins)
 
     def spent(self, budget: Budget, picks: Picks) -> float:
         """Return what the picks come to, in the budget's own unit."""
@@ -119,9 +129,7 @@ class AllocationProblem:
         return {unit: [candidate.size for candidate in candidates] for unit, candidates in self.candidates.items()}
 
     def _sensitivities(self) -> dict[str, list[float]]:
-        return {
-            unit: [self.scores.of(unit, c.changes) for c in candidates] for unit, candidates in self.candidates.items()
-        }
+        return {unit: [self._damage(unit, c) for c in candidates] for unit, candidates in self.candidates.items()}
 
     def _costs(self, budget: Budget) -> tuple[dict[str, list[float]], float]:
         """Return each candidate's cost by unit, and the limit on their sum."""

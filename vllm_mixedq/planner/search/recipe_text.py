@@ -29,8 +29,8 @@ def write_recipe(
     `start` is the user's recipe, whose rules come first. `remarks` go above each kind of unit, by `kind_of`.
     """
     settings = {"version": FORMAT_VERSION} | {key: value for key, value in start.items() if key != "dynamic"}
-    drafts = [unit for unit in weights if unit.is_draft]
-    weights = {unit: weight for unit, weight in weights.items() if not unit.is_draft}
+    others = {unit: weight for unit, weight in weights.items() if unit.is_draft or unit.is_vocabulary}
+    weights = {unit: weight for unit, weight in weights.items() if unit not in others}
     default = None
     if not has_locks:
         default = Counter(weights.values()).most_common(1)[0][0]
@@ -39,10 +39,7 @@ def write_recipe(
     if own := start.get("dynamic"):
         listed = [{pattern: value} for pattern, value in own.items()] if isinstance(own, Mapping) else own
         rules += ["# The rules that the plan started from.", *_dump(list(listed)).splitlines()]
-    if drafts:
-        rules.append("# MTP layers are not scored. To quantize them, give a weight in place of `stored`.")
-        prefixes = dict.fromkeys(re.sub(r"(\.\d+)\..*", r"\1", unit.name) for unit in drafts)
-        rules += [f"- {_dump('+:' + re.escape(prefix + '.'), quote=True)}: stored" for prefix in prefixes]
+    rules += _vocabulary_rules(others, remarks) + _draft_rules(others)
     kinds: dict[str, dict[str, list[UnitOutline]]] = defaultdict(lambda: defaultdict(list))
     for unit, weight in weights.items():
         if weight != default:
@@ -51,9 +48,38 @@ def write_recipe(
         rules.append(_comment(remarks.get(kind, kind)))
         for weight in sorted(by_weight, key=_typical_bits, reverse=True):
             patterns = _patterns(by_weight[weight], [unit for unit in weights if kind_of(unit) == kind], has_locks)
-            rules += [f"- {_dump(f'+:{pattern}', quote=True)}: {weight}" for pattern in patterns]
+            rules += [_rule(pattern, weight) for pattern in patterns]
     body = ["dynamic:", *(f"  {line}" for line in rules)] if rules else []
     return "\n".join([*map(_comment, header), _dump(settings), *body, ""])
+
+
+def _rule(pattern: str, setting: str) -> str:
+    return f"- {_dump(f'+:{pattern}', quote=True)}: {setting}"
+
+
+def _vocabulary_rules(weights: Mapping[UnitOutline, str], remarks: Mapping[str, str]) -> list[str]:
+    lines = []
+    for unit, weight in weights.items():
+        if unit.is_vocabulary:
+            setting = f"{{weight: {weight}, activations: none}}"
+            lines += [_comment(remarks.get(unit.name, unit.name)), _rule(f"{re.escape(unit.name)}$", setting)]
+    return lines
+
+
+def _draft_rules(weights: Mapping[UnitOutline, str]) -> list[str]:
+    """Return a rule for every unit of the MTP layers, since a pattern for all decoder layers may match them too."""
+    drafts = {unit: weight for unit, weight in weights.items() if unit.is_draft}
+    if set(drafts.values()) == {"stored"}:
+        prefixes = dict.fromkeys(unit.name.removesuffix(unit.split()[1]) for unit in drafts)
+        rules = [_rule(re.escape(prefix), "stored") for prefix in prefixes]
+        return ["# MTP layers. To quantize them, give a weight in place of `stored`.", *rules]
+    rules = [_rule(f"{_one_of(list(dict.fromkeys(_names(unit))))}$", weight) for unit, weight in drafts.items()]
+    return ["# MTP layers.", *rules] if rules else []
+
+
+def _names(unit: UnitOutline) -> list[str]:
+    """Return the checkpoint's names for a unit, which hold however vLLM fuses them."""
+    return [unit.name] if unit.num_experts else [unit.layer.names_on_disk(shard)[0] for shard in unit.layer.shards]
 
 
 def kind_of(unit: UnitOutline) -> str:
@@ -62,14 +88,10 @@ def kind_of(unit: UnitOutline) -> str:
 
 
 def _patterns(units: Sequence[UnitOutline], peers: Sequence[UnitOutline], has_locks: bool) -> list[str]:
-    """Return patterns that match `units` and none of their other `peers`.
-
-    They spell the checkpoint's names, which hold however vLLM fuses them.
-    """
+    """Return patterns that match `units` and none of their other `peers`."""
     layer_idxs: dict[tuple[str, str], list[int | None]] = defaultdict(list)
     for unit in units:
-        layer = unit.layer
-        names = [unit.name] if unit.num_experts else [layer.names_on_disk(shard)[0] for shard in layer.shards]
+        names = _names(unit)
         before, ends = unit.split(names[0])[0], list(dict.fromkeys(unit.split(name)[1] for name in names))
         layer_idxs[re.escape(before), _one_of(ends)].append(unit.layer_idx)
     patterns = []

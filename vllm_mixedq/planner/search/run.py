@@ -165,6 +165,9 @@ def plan(
         is_portable=portable,
         tp=tp,
         requantizes=requantize or names_stored or is_wholly_quantized(saved.outline, files.checkpoint),
+        # Stock vLLM builds many models' embeddings and heads with no quantization config.
+        plans_vocabulary=budget.kind == "size" and not portable,
+        plans_drafts=budget.kind == "size",
     )
     offered = finder.candidates(saved.outline)
     messages.warn(*rule_warnings(resolver), *saved.outline.warnings)
@@ -296,12 +299,12 @@ def _solve_and_report(
 def _remarks(problem: AllocationProblem, picks: Picks, units: Sequence[UnitOutline]) -> dict[str, str]:
     """Return the recipe's comment for each kind of unit."""
     kinds = defaultdict(list)
-    for unit in units:
+    for unit in (unit for unit in units if not unit.is_draft):
         kinds[recipe_text.kind_of(unit)].append(unit)
     remarks, total = {}, problem.sensitivity(picks) or 1.0
     for kind, members in kinds.items():
         own = {unit.name: picks[unit.name] for unit in members}
-        size = sum(problem.candidates[name][pick].size for name, pick in own.items())
+        size = sum(unit.bytes_of(problem.candidates[unit.name][own[unit.name]].plans) for unit in members)
         bits = 8 * size / sum(unit.num_weights for unit in members)
         remarks[kind] = f"{kind}: {bits:.2f} bits, and {problem.sensitivity(own) / total:.0%} of the sensitivity"
     return remarks
