@@ -123,7 +123,7 @@ def test_compilation_is_honoured(tmp_path, model_type, mode):
 @pytest.mark.parametrize(
     ("arguments", "name"),
     [
-        ({"kv_cache_dtype": "int8_per_token_head"}, "a KV cache in int8_per_token_head"),
+        ({"kv_cache_dtype": "nvfp4_4over6"}, "a KV cache in nvfp4_4over6"),
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative decoding by ngram"),
         ({"enable_lora": True, "compilation_config": {"mode": 3}}, "LoRA in a compiled model"),
         ({"all2all_backend": "deepep_low_latency"}, "the deepep_low_latency exchange"),

@@ -26,7 +26,7 @@ from vllm_mixedq.engine.compat.stock_config import (
     current_startup,
     read_stock_config,
 )
-from vllm_mixedq.engine.methods.kv_cache import StockKVCache
+from vllm_mixedq.engine.methods.kv_cache import KVCacheHooks, built_cache_types
 from vllm_mixedq.errors import UnsupportedError
 
 if TYPE_CHECKING:
@@ -46,13 +46,13 @@ _METHOD = cast("QuantizationMethods", NAME)
 
 
 @register_quantization_config(NAME)
-class MixedqConfig(PosesAsStock, StockKVCache, QuantizationConfig):
+class MixedqConfig(PosesAsStock, KVCacheHooks, QuantizationConfig):
     """Reads the recipe and the checkpoint's config, and gives each layer of a model its method."""
 
     recipe: Recipe
     checkpoint: Checkpoint
-    _target: ClassVar[tuple[Recipe, CompileKey] | None] = None
-    """The recipe and compile key of the model that this process last built, for its draft, which is built next."""
+    _target: ClassVar[tuple[Recipe, CompileKey, dict[int, str]] | None] = None
+    """The recipe, compile key and cache types of the model that this process last built, for its draft."""
 
     def __init__(self) -> None:
         check_release()
@@ -65,6 +65,7 @@ class MixedqConfig(PosesAsStock, StockKVCache, QuantizationConfig):
         """The config that stock vLLM would have built, if the checkpoint is quantized and stock reads it."""
         self.stock_refusal: str | None = None
         self.why_all_go_to_stock: str | None = None
+        self.cache_types: dict[int, str] = {}
         self.compile_key = CompileKey()
         self.build: ModelBuild | None = None
         self._loader: weakref.ref[BaseModelLoader] | None = None
@@ -136,6 +137,7 @@ class MixedqConfig(PosesAsStock, StockKVCache, QuantizationConfig):
         from vllm.platforms import current_platform
 
         from vllm_mixedq.engine import metrics
+        from vllm_mixedq.engine.methods.cache_choice import settle_cache
         from vllm_mixedq.engine.whole_model import refuse_models_that_demand_their_own_config
 
         if self.online_quantization_config is not None:
@@ -143,8 +145,12 @@ class MixedqConfig(PosesAsStock, StockKVCache, QuantizationConfig):
                 "--quantization-config would override mixedq layer by layer. Drop it, and put those choices "
                 "in a recipe: --hf-overrides.mixedq recipe.yaml."
             )
+        startup = current_startup()
         if "recipe" not in vars(self):
-            self._read(model_name, hf_config, revision, current_startup())
+            self._read(model_name, hf_config, revision, startup)
+        self.cache_types = settle_cache(startup and startup.model_config, self.recipe, self.checkpoint, why_stock=None)
+        if self.cache_types:
+            self.compile_key.add("KV cache", self.cache_types)
         if self.stock is not None and not current_platform.is_cpu():
             self.packed_modules_mapping = self.stock.packed_modules_mapping
             self.posing_as = self.stock
@@ -206,10 +212,10 @@ class MixedqConfig(PosesAsStock, StockKVCache, QuantizationConfig):
         # A draft model can be built from the same config, by another loader.
         if self.build is None or (running is not None and running.loader is not (self._loader and self._loader())):
             if not model_loader.is_draft(running):
-                MixedqConfig._target = self.recipe, self.compile_key
+                MixedqConfig._target = self.recipe, self.compile_key, self.cache_types
             elif MixedqConfig._target is not None:
                 # vLLM does not pass the overrides on to a draft, and a worker may not have the recipe's file.
-                self.recipe, self.compile_key = MixedqConfig._target
+                self.recipe, self.compile_key, self.cache_types = MixedqConfig._target
             self.link(start_build(self.recipe, self.checkpoint, self.compile_key, running))
             self._loader = weakref.ref(running.loader) if running else None
             if running:
@@ -240,4 +246,5 @@ class MixedqConfig(PosesAsStock, StockKVCache, QuantizationConfig):
 
         assert self.build is not None
         review(self.build, model)
+        self.build.cache_types = built_cache_types(model, {} if self.build.is_draft else self.cache_types)
         self.build.before_loading()

@@ -11,6 +11,7 @@ from vllm_mixedq.checkpoints.checkpoint import Checkpoint
 from vllm_mixedq.engine.compat.model_loader import why_not_loadable
 from vllm_mixedq.engine.compat.stock_config import StartupConfigs, StockConfig
 from vllm_mixedq.engine.kernels.selector import local_target
+from vllm_mixedq.engine.methods.cache_choice import settle_cache
 from vllm_mixedq.errors import UnsupportedError
 from vllm_mixedq.recipes.handover import NO_KERNELS, deep_gemm_rounds_again
 from vllm_mixedq.recipes.recipe import Recipe
@@ -44,6 +45,7 @@ def stock_config_for_whole_model(
     reason = _why_handed_over(startup, stock, checkpoint)
     if reason is None:
         return None
+    settle_cache(model_config, recipe, checkpoint, why_stock=reason)
     logger.info(
         "mixedq: every layer's kernel is `stock`. The recipe leaves the checkpoint as stored, and %s, so stock vLLM "
         "serves it as --quantization %s.",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from vllm.exceptions import VLLMValidationError
 
 from vllm_mixedq.errors import UnsupportedError
-from vllm_mixedq.host.attention.paged_cache import FP8_TYPES
+from vllm_mixedq.schemes.kv_cache import CACHE_TYPES, known_type
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -90,9 +90,9 @@ def _features(config: VllmConfig) -> Iterator[tuple[object, str, str]]:
     yield model.rswa_window is not None, "sliding windows that keep the prompt in view", USE_A_GPU
 
     yield (
-        cache.cache_dtype not in ("auto", dtype, *FP8_TYPES),
+        known_type(cache.cache_dtype) not in CACHE_TYPES or cache.cache_dtype in {"float16", "bfloat16"} - {dtype},
         f"a KV cache in {cache.cache_dtype}",
-        f"Pass --kv-cache-dtype {dtype} or fp8",
+        f"Pass --kv-cache-dtype {dtype}, or one of {', '.join(CACHE_TYPES[1:])}",
     )
     options: tuple[tuple[object, str, str], ...] = (
         (lora and config.compilation_config.mode, "LoRA in a compiled model", "--compilation-config"),

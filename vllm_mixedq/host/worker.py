@@ -18,6 +18,7 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_mixedq.host import patches, resources, sleep
+from vllm_mixedq.host.attention.backend import HostAttention
 from vllm_mixedq.host.refusals import unsupported
 from vllm_mixedq.host.replay import Replayer, can_replay
 
@@ -50,8 +51,9 @@ class HostWorker(Worker):
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         super().initialize_from_config(kv_cache_config)
         layers = get_layers_from_vllm_config(self.vllm_config, Attention).values()
-        if not all(layer.kv_cache.transpose(1, 2).is_contiguous() for layer in layers if layer.kv_cache.numel()):
-            raise unsupported("a KV cache with padded pages")
+        for layer in layers:
+            if isinstance(layer.impl, HostAttention) and layer.kv_cache.numel():
+                layer.impl.note_pages(layer.kv_cache)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         # One short pass compiles the model if that was asked for. It also makes a layer that cannot run here

@@ -86,7 +86,7 @@ class Resolver:
                 f"{self.recipe.source} asks for `rounding: gptq`, which needs calibration, so its layers are rounded "
                 "with `clip`, which is much less accurate. Run `mixedq quantize` with the recipe, and use the export."
             )
-        return found
+        return found + self.checkpoint.cache.warnings(self.recipe.kv_cache)
 
     def _with_own_kernels_for_stacks(self, plan: LayerPlan) -> LayerPlan:
         """Return the plan with our kernels for experts that differ, since vLLM's take only experts that are alike."""

@@ -41,11 +41,16 @@ class AttentionTraits(NamedTuple):
 def parse_cache_type(text: str) -> str:
     """Return a cache type's name, given that or one of vLLM's other names for it."""
     word = text.strip().lower()
-    name = ALIASES.get(word, word)
+    name = known_type(word)
     if name not in CACHE_TYPES:
         hint = did_you_mean(f"{word}_per_token_head" if word in ("int4", "int8") else word, CACHE_TYPES)
         raise RecipeError(f"unknown KV-cache type {quoted(text)}.{hint} The types are {', '.join(CACHE_TYPES)}.")
     return name
+
+
+def known_type(cache_dtype: str) -> str:
+    """Return our name for one of vLLM's types, or vLLM's own for a type that no recipe can name."""
+    return ALIASES.get(cache_dtype, cache_dtype)
 
 
 def vllm_name(name: str) -> str:
@@ -104,6 +109,8 @@ def _why_not_run(name: str, target: Target, traits: AttentionTraits) -> str | No
         return None
     if not target.sm:
         return None if name == FP8 else "mixedq knows the attention backends only of NVIDIA's cards"
+    if len(set(traits.head_sizes)) > 1 and (name != FP8 or target.sm < 89):
+        return "vLLM fixes the backend where head sizes differ, and mixedq counts only on fp8 there, from SM89 on"
     if name in PER_TOKEN_TYPES:
         return _why_not_triton(name, target, traits)
     if name == FP8:
@@ -155,7 +162,7 @@ def _why_not_together(types: set[str], target: Target, traits: AttentionTraits) 
         return "mixedq knows the attention backends only of NVIDIA's cards"
     if traits.has_recurrent_layers:
         return "vLLM sizes the recurrent layers' pages by one cache type"
-    if traits.has_chunked_attention or traits.has_bidirectional_prefix:
+    if traits.has_chunked_attention or traits.has_bidirectional_prefix or len(set(traits.head_sizes)) > 1:
         return "vLLM chooses this model's attention backend by one cache type"
     if traits.has_sliding_window and types != {NONE, FP8}:
         return "beside sliding windows vLLM pads pages to one size, which only none and fp8 divide"

@@ -1,12 +1,14 @@
 """The short table that the engine logs at load."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from itertools import groupby
 
 from vllm_mixedq.recipes.handover import kernels_given_up
 from vllm_mixedq.recipes.plans import LayerPlan
 from vllm_mixedq.recipes.recipe import Recipe
 from vllm_mixedq.schemes.kernel_support import Machine
+from vllm_mixedq.schemes.kv_cache import NONE
 from vllm_mixedq.utils.formatting import counted, format_bytes, format_table
 
 
@@ -18,6 +20,17 @@ def format_handovers(reasons: Iterable[str | None]) -> list[str]:
     """Return a line for each reason why layers go to stock vLLM's method. A layer that does not has None."""
     counts = Counter(filter(None, reasons))
     return [f"stock's method in {counted(count, 'layer')}: {reason}" for reason, count in counts.most_common()]
+
+
+def format_cache_types(types: Mapping[int, str]) -> list[str]:
+    """Return a line that names each KV-cache type and its layers, unless all have 16 bits."""
+    spans: dict[str, list[str]] = {}
+    for name, run in groupby(sorted(types), key=types.__getitem__):
+        first, *others = run
+        spans.setdefault(name, []).append(f"{first}-{others[-1]}" if others else str(first))
+    if len(spans) < 2:
+        return [f"KV cache: {name}" for name in spans if name != NONE]
+    return ["KV cache by layer: " + "; ".join(f"{name} in {', '.join(layers)}" for name, layers in spans.items())]
 
 
 def summary_table(

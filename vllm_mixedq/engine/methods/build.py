@@ -23,7 +23,7 @@ from vllm_mixedq.engine.loading.expert_geometry import ExpertGeometry, expert_ge
 from vllm_mixedq.engine.loading.geometry import Geometry, geometry_of
 from vllm_mixedq.engine.loading.linear import LoadDevices
 from vllm_mixedq.engine.loading.naming import CheckpointNames
-from vllm_mixedq.engine.loading.summary import summary_table
+from vllm_mixedq.engine.loading.summary import format_cache_types, summary_table
 from vllm_mixedq.engine.methods.base import QuantizedMethod
 from vllm_mixedq.engine.methods.handover import Handover
 from vllm_mixedq.engine.methods.reload import ReloadTracker
@@ -62,6 +62,8 @@ class ModelBuild:
         """The layers that hold no weight of their own."""
         self.in_one_launch: set[str] = set()
         """The layers whose parts share a launch."""
+        self.cache_types: dict[int, str] = {}
+        """The type of each decoder layer's KV cache, once the model is built."""
         self.notes: list[str] = []
         self.load_devices = LoadDevices(device, offload.waiting_place(device))
         self.is_draft = self.has_draft = False
@@ -168,7 +170,7 @@ class ModelBuild:
 
     def _log(self) -> None:
         summary = summary_table(self.plans.values(), self.tied, self.resolver.recipe, self.machine, self.in_one_launch)
-        logger.info("%s", summary)
+        logger.info("%s", "\n  ".join([summary, *format_cache_types(self.cache_types)]))
         if self.has_draft:
             self.resolver.usage.used(self.resolver.recipe.matcher.find(self.tensors.modules))
         # A pipeline stage or a draft builds only its own layers, so it cannot tell that a rule matches none.

@@ -28,7 +28,7 @@ def method_for(config: "MixedqConfig", build: ModelBuild, layer: nn.Module, name
     if not isinstance(layer, LinearBase | VocabParallelEmbedding | RoutedExperts):
         if config.posing_as is not None and not hasattr(layer, "kv_cache_dtype"):
             return config.posing_as.get_quant_method(layer, name)  # a kind of layer that only stock knows
-        return attention_method(config, config.stock, build, layer, name)
+        return attention_method(config, build, layer, name)
     build.kernels.config = get_current_vllm_config()
     name = name or _name_for(build, layer)
     if isinstance(layer, RoutedExperts):

@@ -1,5 +1,6 @@
 """The attention backend: causal over vLLM's paged KV cache, or both ways in an encoder."""
 
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -15,14 +16,28 @@ from vllm.v1.attention.backend import (
     CommonAttentionMetadata,
     MultipleOf,
 )
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout, is_quantized_kv_cache
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout, KVQuantMode
 
 from vllm_mixedq.engine.compat import private
+from vllm_mixedq.errors import UnsupportedError
 from vllm_mixedq.host import native_layers
 from vllm_mixedq.host.attention.arithmetic import TileAttention
-from vllm_mixedq.host.attention.paged_cache import FP8_TYPES, PagedCache
+from vllm_mixedq.host.attention.paged_cache import PagedCache, Part
 from vllm_mixedq.host.attention.plan import AttentionPlan
 from vllm_mixedq.host.refusals import unsupported
+from vllm_mixedq.schemes.kv_cache import (
+    CACHE_TYPES,
+    NONE,
+    NVFP4,
+    PER_TOKEN_TYPES,
+    AttentionTraits,
+    cache_bytes,
+    known_type,
+    why_not_mixed,
+)
+from vllm_mixedq.schemes.targets import CPU
+
+_TYPES_WITH_SCALES = {KVQuantMode[name.upper()]: name for name in (*PER_TOKEN_TYPES, NVFP4)}
 
 
 class HostAttentionBuilder(AttentionMetadataBuilder):
@@ -66,12 +81,14 @@ class HostAttention(AttentionImpl):
     ) -> None:
         config = get_current_vllm_config()
         if config.load_config.device != "meta":
-            _check_variant(config, attn_type, kv_cache_dtype, variants)
+            _check_variant(config, attn_type, variants)
+            check_cache_type(kv_cache_dtype, AttentionTraits(head_sizes=(head_size,)))
         self.num_heads = num_heads
         self.head_size = head_size
         self.scale = scale
         self.num_kv_heads = num_kv_heads
         self.kv_cache_dtype = kv_cache_dtype
+        self._cache_type = known_type(kv_cache_dtype)
         self.window = sliding_window
         self.attn_type = attn_type
         self.owns_cache = kv_sharing_target_layer_name is None
@@ -104,7 +121,7 @@ class HostAttention(AttentionImpl):
             return output
 
         if self.attn_type == AttentionType.ENCODER_ONLY:
-            cache, tiles = PagedCache(torch.cat((key, value), dim=2)), attn_metadata.encoder_tiles(self.window)
+            cache, tiles = PagedCache(torch.cat((key, value), dim=2)[None]), attn_metadata.encoder_tiles(self.window)
         else:
             cache = self._cache(layer, kv_cache)
             tiles = attn_metadata.decode_tiles(self.window) + attn_metadata.prefill_tiles(self.window)
@@ -115,16 +132,17 @@ class HostAttention(AttentionImpl):
             output[tile.tokens] = self._attend(query[tile.tokens], keys, values, tile).to(output.dtype)
         return output
 
+    def note_pages(self, kv_cache: Tensor) -> None:
+        """Look at the cache once it is allocated. The native kernel cannot step over padding between pages."""
+        self._has_native_form &= kv_cache.transpose(1, 2).is_contiguous()
+
     def _cache(self, layer: AttentionLayer, kv_cache: Tensor) -> PagedCache:
         """Return the cache as one entry for each token and head: its key, then its value."""
-        entries = kv_cache.transpose(1, 2).flatten(0, 1)
-        if self.kv_cache_dtype not in FP8_TYPES:
-            return PagedCache(entries)
-        # One scale for all heads, or one for each.
-        key_scale, value_scale = private.kv_cache_scales(layer)
-        keys = key_scale.view(-1, 1).expand(-1, self.head_size)
-        values = value_scale.view(-1, 1).expand(-1, layer.head_size_v)  # type: ignore[attr-defined]
-        return PagedCache(entries, self.kv_cache_dtype, torch.cat((keys, values), dim=1))
+        pages = kv_cache.transpose(1, 2)
+        if self._cache_type == NONE:
+            return PagedCache(pages)
+        sizes = self.head_size, layer.head_size_v  # type: ignore[attr-defined]
+        return PagedCache(pages, self._cache_type, tuple(map(Part, sizes, private.kv_cache_scales(layer))))
 
 
 class HostAttentionBackend(AttentionBackend):
@@ -143,6 +161,16 @@ class HostAttentionBackend(AttentionBackend):
     @staticmethod
     def get_builder_cls() -> type[HostAttentionBuilder]:
         return HostAttentionBuilder
+
+    @classmethod
+    def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
+        """Size an entry that holds its own scales as the GPUs' backends do, so that a page is as large as there."""
+        name = _TYPES_WITH_SCALES.get(spec.kv_quant_mode)
+        if name is None or spec.state_content_bytes is not None:
+            return spec
+        return replace(
+            spec, state_content_bytes=cache_bytes(name, spec.head_size) + cache_bytes(name, spec.head_size_v)
+        )
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: object = None) -> list[int | MultipleOf]:
@@ -166,12 +194,17 @@ class HostAttentionBackend(AttentionBackend):
         return True
 
 
-def _check_variant(config: VllmConfig, attn_type: str, kv_cache_dtype: str, variants: dict[str, Any]) -> None:
+def check_cache_type(cache_dtype: str, traits: AttentionTraits) -> None:
+    if known_type(cache_dtype) not in CACHE_TYPES:
+        raise unsupported(f"a KV cache in {cache_dtype}", "Set --kv-cache-dtype to fp8 or the model's type")
+    if reason := why_not_mixed([cache_dtype], CPU, traits):
+        raise UnsupportedError(f"{reason}. Set --kv-cache-dtype to fp8 or the model's type.")
+
+
+def _check_variant(config: VllmConfig, attn_type: str, variants: dict[str, Any]) -> None:
     """Refuse what only the model's code or its checkpoint reveals, and the engine's config does not."""
     is_encoder = attn_type == AttentionType.ENCODER_ONLY and config.model_config.runner_type == "pooling"
     if attn_type != AttentionType.DECODER and not is_encoder:
         raise unsupported(f"attention that is not causal ({attn_type}) outside a pooling encoder")
-    if is_quantized_kv_cache(kv_cache_dtype) and kv_cache_dtype not in FP8_TYPES:
-        raise unsupported(f"a KV cache in {kv_cache_dtype}", "Set --kv-cache-dtype to fp8 or the model's type")
     if asked := [name for name, value in variants.items() if value is not None]:
         raise unsupported(f"attention with {', '.join(asked)}")

@@ -9,10 +9,11 @@ from vllm.v1.attention.backend import AttentionLayer, MLAAttentionImpl
 
 from vllm_mixedq.engine.compat import private
 from vllm_mixedq.host.attention.arithmetic import TileAttention
-from vllm_mixedq.host.attention.backend import HostAttentionBackend
-from vllm_mixedq.host.attention.paged_cache import PagedCache
+from vllm_mixedq.host.attention.backend import HostAttentionBackend, check_cache_type
+from vllm_mixedq.host.attention.paged_cache import PagedCache, Part
 from vllm_mixedq.host.attention.plan import AttentionPlan
 from vllm_mixedq.host.refusals import unsupported
+from vllm_mixedq.schemes.kv_cache import AttentionTraits, known_type
 
 
 class HostLatentAttention(MLAAttentionImpl):
@@ -29,10 +30,13 @@ class HostLatentAttention(MLAAttentionImpl):
         kv_b_proj: torch.nn.Module,
         **_: Any,
     ) -> None:
-        if sliding_window is not None and get_current_vllm_config().load_config.device != "meta":
-            raise unsupported("latent attention with a sliding window")
+        if get_current_vllm_config().load_config.device != "meta":
+            if sliding_window is not None:
+                raise unsupported("latent attention with a sliding window")
+            check_cache_type(kv_cache_dtype, AttentionTraits(is_mla=True))
         self.num_heads = num_heads
         self.kv_cache_dtype = kv_cache_dtype
+        self._cache_type = known_type(kv_cache_dtype)
         self.kv_lora_rank = kv_lora_rank
         self.qk_nope_head_dim = qk_nope_head_dim
         self.kv_b_proj = kv_b_proj
@@ -79,9 +83,8 @@ class HostLatentAttention(MLAAttentionImpl):
         return output, None
 
     def _cache(self, kv_cache: Tensor, scale: Tensor) -> PagedCache:
-        # The layer views any FP8 cache as e4m3, which has no `index_select` on a CPU.
-        entries = kv_cache.view(torch.uint8) if kv_cache.element_size() == 1 else kv_cache
-        return PagedCache(entries.view(-1, 1, entries.shape[-1]), self.kv_cache_dtype, scale)
+        size = kv_cache.shape[-1]
+        return PagedCache(kv_cache.view(1, -1, 1, size), self._cache_type, (Part(size, scale),))
 
 
 class HostLatentAttentionBackend(HostAttentionBackend):

@@ -45,6 +45,10 @@ HOOKS = (
     Hook(_CONFIG, "packed_modules_mapping", "match rules to fused layers"),
     Hook(_CONFIG, "get_checkpoint_weight_mapper()", "keep the column order of act-order checkpoints"),
     Hook(_CONFIG, "get_cache_scale_mapper()", "load KV-cache scales"),
+    Hook(_CONFIG, "get_kv_cache_dtype(prefix)", "give each layer's KV cache its type"),
+    Hook(
+        "vllm.engine.arg_utils.EngineArgs", "create_engine_config()", "tell --kv-cache-dtype from a checkpoint's type"
+    ),
     Hook("vllm.config.VllmConfig", "_get_quantization_config(model_config=_, load_config=_)", "build stock's config"),
     Hook("vllm.config.ModelConfig", "_verify_quantization()", "build stock's config"),
     Hook(_BASE_LOADER, "load_model(vllm_config=_, model_config=_)", "find the loader of a model"),
