@@ -65,7 +65,8 @@ def test_json_has_the_promised_fields(mixedq, model):
     assert report["unused_rules"] == ["model.layers.99", r"+:.*\.1\.self_attn\.v_proj"]
     assert report["total_bytes"] == sum(layer["bytes"] for layer in report["layers"]) + report["other_bytes"]
     a100 = report["cards"][0]
-    assert a100["kv_cache_tokens"] == (36 * 2**30 - report["total_bytes"]) // (6 * 2 * 2 * 32 * 2)
+    assert 36 * 2**30 > a100["kv_cache_bytes"] > 35 * 2**30
+    assert a100["kv_cache_tokens"] == pytest.approx(a100["kv_cache_bytes"] / (6 * 2 * 2 * 32 * 2), abs=128)
 
 
 def test_one_layer_says_which_rule_won_and_why(mixedq, model):

@@ -6,10 +6,11 @@ from typing import Any
 
 from vllm_mixedq.errors import MixedqError, printable
 from vllm_mixedq.planner.data.sample_size import SampleSize
+from vllm_mixedq.schemes.deployment import DEFAULT_UTILIZATION
 from vllm_mixedq.utils.spellings import DEFAULT_TP_SIZE
 
 _RECIPE_HELP = "a file, a weight name, or an inline mapping"
-_TARGET_HELP = "cpu, or sm75 to sm121; by default the recipe's, or this machine"
+_TARGET_HELP = "cpu, sm75 to sm121, or a card; by default the recipe's, or this machine"
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
@@ -23,8 +24,20 @@ def add_recipe(parser: argparse.ArgumentParser, help: str = _RECIPE_HELP, *, req
     parser.add_argument("--recipe", metavar="R", required=required, help=help)
 
 
-def add_target(parser: argparse.ArgumentParser, help: str = _TARGET_HELP) -> None:
-    parser.add_argument("--target", metavar="sm80", help=help)
+def add_target(parser: argparse.ArgumentParser, help: str = _TARGET_HELP, *, or_gpu: bool = False) -> None:
+    """`or_gpu` makes --gpu another spelling, for a command that takes no deployment."""
+    parser.add_argument("--target", *(["--gpu"] if or_gpu else []), metavar="sm80", help=help)
+
+
+def add_deployment(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--gpu", metavar="CARD", help="a card such as rtx4090, or sm89:24GiB or cpu:8GiB; alone, the same as --target")
+    _add_count(parser, "--context", "--max-model-len", "tokens of each request, prompt and answer together")
+    add("--users", metavar="N", type=int, help="requests of that length that are served at once (default 1)")
+    add("--expert-parallel", action="store_true", default=None, help="give each rank whole experts")
+    utilization_help = f"the part of the card that vLLM may use (default {DEFAULT_UTILIZATION}; 1 on a CPU)"
+    add("--gpu-memory-utilization", metavar="SHARE", type=float, help=utilization_help)
+    add("--overhead", metavar="SIZE", help="activations, CUDA graphs and the runtime on one rank; by default assumed")
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -60,9 +73,9 @@ def add_samples(parser: argparse.ArgumentParser, verb: str, default: SampleSize)
     _add_count(parser, "--max-seq-length", "--length", "tokens in each sample", default.seq_length)
 
 
-def _add_count(parser: argparse.ArgumentParser, flag: str, alias: str, help: str, default: int) -> None:
+def _add_count(parser: argparse.ArgumentParser, flag: str, alias: str, help: str, default: int | None = None) -> None:
     """Add an integer flag and its alias. Each keeps its own value, so that the API can refuse two that disagree."""
-    parser.add_argument(flag, metavar="N", type=int, help=f"{help} (default {default})")
+    parser.add_argument(flag, metavar="N", type=int, help=help if default is None else f"{help} (default {default})")
     parser.add_argument(alias, metavar="N", type=int, help=f"the same as {flag}")
 
 

@@ -6,7 +6,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from vllm_mixedq.engine.loading.summary import format_fallbacks, format_handovers
-from vllm_mixedq.engine.tools.report import Explanation, LayerReport, SpeedReport
+from vllm_mixedq.engine.tools.report import (
+    Capacity,
+    DeploymentReport,
+    Explanation,
+    LayerReport,
+    SpeedReport,
+    format_parts,
+)
 from vllm_mixedq.errors import printable
 from vllm_mixedq.utils.formatting import format_bytes, format_speedups, format_table
 
@@ -20,6 +27,7 @@ def render(explanation: Explanation) -> str:
         sections += [_one_layer(layer, explanation.estimated_for) for layer in explanation.layers]
     else:
         sections = [_folded_table(explanation.layers), _fallbacks(explanation.layers), _totals(explanation)]
+        sections += [_deployment(explanation.deployment)] if explanation.deployment else []
     sections.append([f"warning: {warning}" for warning in explanation.warnings])
     return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
 
@@ -98,16 +106,35 @@ def _fallbacks(layers: list[LayerReport]) -> list[str]:
 def _totals(explanation: Explanation) -> list[str]:
     ranks = f" on each of {explanation.tp} ranks" if explanation.tp > 1 else ""
     lines = [f"Weights for {explanation.target}: {format_bytes(explanation.total_bytes or 0)}{ranks}"]
-    if explanation.cards:
+    cache = explanation.kv_cache
+    if isinstance(cache, dict):
+        cache = "{" + ", ".join(f"{layers}: {name}" for layers, name in cache.items()) + "}"
+    if cache != "none" or explanation.deployment:
+        lines.append(f"KV cache: {'16 bits' if cache == 'none' else cache}")
+    if explanation.cards and not explanation.deployment:
         rows = [
-            (card.card, format_bytes(card.kv_cache_bytes), f"{card.kv_cache_tokens or 0:,} tokens")
+            (
+                card.card,
+                format_bytes(card.kv_cache_bytes),
+                f"{card.kv_cache_tokens:,} tokens" if card.kv_cache_tokens else "",
+            )
             if card.kv_cache_bytes > 0
             else (card.card, "does not fit", "")
             for card in explanation.cards
         ]
-        lines.append("Left for a 16-bit KV cache, at most (90% of the card, less the weights):")
+        lines.append(f"Left for {'a 16-bit' if cache == 'none' else 'the'} KV cache, after an assumed overhead:")
         lines += [f"  {line}" for line in format_table(rows, num_right_aligned=2)]
     decode, prefill = explanation.estimated_decode_speedup, explanation.estimated_prefill_speedup
     if decode and prefill:
         lines.append(f"Linear layers: {format_speedups(decode, prefill)} (estimate for {explanation.estimated_for})")
     return lines
+
+
+def _deployment(report: DeploymentReport) -> list[str]:
+    verdict = "It fits" if report.fits else "It does not fit"
+    room = Capacity(report.max_users, report.max_tokens)
+    lines = [f"{verdict}: {report.description}. There is room for {room}.", *format_parts(report.memory)]
+    if report.serve:
+        return [*lines, "Serve it with:", f"  {report.serve}"]
+    lines += ["This recipe fits with:", *(f"  {flags}" for flags in report.nearest)]
+    return [*lines, "`mixedq plan`, with the same flags, looks for a recipe that fits."]

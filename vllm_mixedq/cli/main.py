@@ -77,6 +77,7 @@ def _add_tune_arguments(parser: argparse.ArgumentParser) -> None:
 def _add_explain_arguments(parser: argparse.ArgumentParser) -> None:
     _add_tune_arguments(parser)
     arguments.add_target(parser)
+    arguments.add_deployment(parser)
     layer_help = "resolve only this name; repeat it for more"
     parser.add_argument("--layer", dest="layers", metavar="NAME", action="append", help=layer_help)
     arguments.add_json(parser)

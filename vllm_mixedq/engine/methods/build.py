@@ -47,9 +47,18 @@ class ModelBuild:
     """Plans each layer as vLLM builds it, and chooses the kernels of all of them together."""
 
     def __init__(
-        self, resolver: Resolver, device: torch.device, *, is_dummy: bool = False, tp_size: int | None = None
+        self,
+        resolver: Resolver,
+        device: torch.device,
+        *,
+        is_dummy: bool = False,
+        tp_size: int | None = None,
+        is_expert_parallel: bool = False,
     ) -> None:
-        """`tp_size` plans a model that is built for one rank as rank 0 of that many."""
+        """`tp_size` plans a model that is built for one rank as rank 0 of that many.
+
+        With `is_expert_parallel`, those ranks cut no expert, so all are planned whole.
+        """
         self.resolver = resolver
         self.machine = resolver.machine
         self.tensors = resolver.checkpoint.tensors
@@ -67,7 +76,7 @@ class ModelBuild:
         self.notes: list[str] = []
         self.load_devices = LoadDevices(device, offload.waiting_place(device))
         self.is_draft = self.has_draft = False
-        self.tp_size = tp_size
+        self.tp_size, self.is_expert_parallel = tp_size, is_expert_parallel
         self.compile_key = CompileKey()
         self.methods: list[QuantizedMethod] = []
         self.reloads = ReloadTracker(self.methods)
@@ -115,7 +124,7 @@ class ModelBuild:
     def plan_experts(self, module: RoutedExperts, name: str) -> tuple[tuple[LayerPlan, ...], ExpertGeometry]:
         """Return the plans of gate/up and of down. Every rank plans all the experts, so that all promote alike."""
         is_stored_as_mx = any(s.weight == MXFP4 for s in getattr(self.resolver.checkpoint.reader, "storages", tuple)())
-        geometry = expert_geometry_of(module, self.tp_size, is_stored_as_mx)
+        geometry = expert_geometry_of(module, 1 if self.is_expert_parallel else self.tp_size, is_stored_as_mx)
         numbers = range(module.moe_config.num_logical_experts)
         layers = expert_layers(
             name, numbers, self.tensors, geometry.sizes, is_gated=geometry.is_gated, names_of=self.naming.names_of

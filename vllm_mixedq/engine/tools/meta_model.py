@@ -1,4 +1,4 @@
-"""Full `explain`: vLLM builds its own model on the meta device, and our real methods plan each layer."""
+"""vLLM builds its own model on the meta device, and our real methods plan each layer."""
 
 import contextlib
 import traceback
@@ -9,37 +9,21 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers.dynamic_module_utils import resolve_trust_remote_code
-from vllm.config import LoadConfig, replace, set_current_vllm_config
+from vllm.config import LoadConfig, VllmConfig, replace, set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
-from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.linear import LinearBase
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from vllm_mixedq.engine.compat import private
 from vllm_mixedq.engine.compat.single_rank import single_rank
 from vllm_mixedq.engine.config import NAME, MixedqConfig
-from vllm_mixedq.engine.kernels.selector import local_target, local_torch_device
-from vllm_mixedq.engine.loading.geometry import geometry_of
-from vllm_mixedq.engine.loading.parts import takes_bias
 from vllm_mixedq.engine.methods.build import ModelBuild
 from vllm_mixedq.engine.methods.built_model import review
-from vllm_mixedq.engine.methods.handover import plans_of
-from vllm_mixedq.engine.tools.kernel_forecast import with_forecast_kernels
-from vllm_mixedq.engine.tools.report import CardReport, Explanation, LayerReport
-from vllm_mixedq.engine.tools.speed import with_speeds
-from vllm_mixedq.engine.tools.timings import TableTimes
 from vllm_mixedq.errors import MixedqError, UnsupportedError, quoted
-from vllm_mixedq.recipes.costs import CostModel, Measurements, Workload
-from vllm_mixedq.recipes.handover import kernels_given_up
+from vllm_mixedq.recipes.recipe import Recipe
 from vllm_mixedq.recipes.resolver import Resolver
-from vllm_mixedq.schemes.cards import cards_of
 from vllm_mixedq.utils.formatting import cause_of
-
-_USABLE_SHARE = 0.9
-_HALF_BYTES = 2
 
 
 class _MetaArgs(EngineArgs):
@@ -47,47 +31,45 @@ class _MetaArgs(EngineArgs):
         return replace(super().create_load_config(), device="meta")
 
 
-def plan_model(
-    model: str, resolver: Resolver, tp: int, trust_remote_code: bool, revision: str | None = None
-) -> tuple[torch.nn.Module, ModelBuild]:
-    build = ModelBuild(resolver, torch.device("meta"), tp_size=tp)
-    try:
-        return _build_on_meta(model, build, trust_remote_code, revision), build
-    except MixedqError:
-        raise
-    except Exception as failure:  # a config that vLLM or Transformers dislikes can raise anything
-        raise _cannot_build(model, failure) from failure
+class MetaModel:
+    """A model that vLLM built for one rank with no weights, and whose layers are planned as rank 0 of `tp`."""
+
+    def __init__(
+        self,
+        name: str,
+        resolver: Resolver,
+        *,
+        tp: int,
+        is_expert_parallel: bool = False,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        self.name, self.resolver, self.revision, self.trust_remote_code = name, resolver, revision, trust_remote_code
+        self.build = ModelBuild(resolver, torch.device("meta"), tp_size=tp, is_expert_parallel=is_expert_parallel)
+        try:
+            self.module, self.config = _build_on_meta(name, self.build, trust_remote_code, revision)
+        except MixedqError:
+            raise
+        except Exception as failure:  # a config that vLLM or Transformers dislikes can raise anything
+            raise _cannot_build(name, failure) from failure
+        if is_expert_parallel and not any(isinstance(layer, RoutedExperts) for layer in self.module.modules()):
+            raise MixedqError(f"--expert-parallel is for models with experts, and {quoted(name)} has none. Drop it.")
+
+    def rebuilt(self, *, recipe: Recipe | None = None, tp: int | None = None) -> "MetaModel":
+        """Return the same model under another recipe, or for another number of ranks."""
+        return MetaModel(
+            self.name,
+            Resolver(recipe or self.resolver.recipe, self.resolver.checkpoint, self.resolver.machine),
+            tp=tp or self.build.tp_size or 1,
+            is_expert_parallel=self.build.is_expert_parallel,
+            revision=self.revision,
+            trust_remote_code=self.trust_remote_code,
+        )
 
 
-def explain_model(
-    model: str, resolver: Resolver, tp: int, trust_remote_code: bool, revision: str | None = None
-) -> Explanation:
-    module, build = plan_model(model, resolver, tp, trust_remote_code, revision)
-    layers, other_bytes = _sizes(module, build, tp)
-    layers = with_forecast_kernels(layers, build)
-    total = other_bytes + sum(layer.bytes or 0 for layer in layers)
-    per_token = _kv_bytes_per_token(module, tp)
-    cards = []
-    for card in cards_of(build.machine.target):
-        left = int(card.gibibytes * 2**30 * _USABLE_SHARE) - total
-        cards.append(CardReport(card.name, left, max(0, left) // per_token if per_token else None))
-    unused = resolver.usage.unused()
-    given_up = kernels_given_up(build.plans.values(), build.machine)
-    explanation = Explanation(
-        target=build.machine.target.name,
-        tp=tp,
-        total_bytes=total,
-        other_bytes=other_bytes,
-        layers=layers,
-        unused_rules=[entry.rule.text for entry in unused],
-        warnings=[*map(str, unused), *dict.fromkeys(build.notes), *resolver.warnings(), *given_up],
-        cards=cards,
-    )
-    costs = CostModel(build.machine, resolver.recipe.autotune, measurements=_measurements(build))
-    return with_speeds(explanation, list(_workloads(module)), costs)
-
-
-def _build_on_meta(model: str, build: ModelBuild, trust_remote_code: bool, revision: str | None) -> torch.nn.Module:
+def _build_on_meta(
+    model: str, build: ModelBuild, trust_remote_code: bool, revision: str | None
+) -> tuple[torch.nn.Module, VllmConfig]:
     arguments = _MetaArgs(
         model=model,
         revision=revision,
@@ -112,7 +94,7 @@ def _build_on_meta(model: str, build: ModelBuild, trust_remote_code: bool, revis
     ):
         module = initialize_model(config)
         review(build, module)
-        return module
+        return module, config
 
 
 class _ReadableConstants(TorchFunctionMode):
@@ -157,59 +139,3 @@ def _own_rotary_cache() -> Iterator[None]:
     finally:
         cache.clear()
         cache.update(before)
-
-
-def _sizes(model: torch.nn.Module, build: ModelBuild, tp: int) -> tuple[list[LayerReport], int]:
-    """Return the planned layers, and the bytes of every other parameter on one rank."""
-    layers, other_bytes = [], 0
-    seen: set[int] = set()
-    for module in model.modules():
-        own = {name: p for name, p in module.named_parameters(recurse=False) if id(p) not in seen}
-        seen.update(map(id, own.values()))
-        has_own_weight = any(name.endswith("weight") for name in own)
-        for plan in plans_of(module):
-            is_tied = plan.layer.name in build.tied or (plan.is_untouched_16_bit and not has_own_weight)
-            for part in plan.parts():
-                layers.append(LayerReport.of(plan, part, plan.layer.name, 0 if is_tied else plan.bytes_of(part)))
-            own = {name: parameter for name, parameter in own.items() if name.endswith("bias")}
-        other_bytes += sum(int(p.nbytes * _share(module, name, tp)) for name, p in own.items())
-    return layers, other_bytes
-
-
-def _measurements(build: ModelBuild) -> Measurements | None:
-    """Return the lookup in this machine's timing table, if this machine is the target."""
-    config, target = build.kernels.config, build.machine.target
-    if config is None or target != local_target():
-        return None
-    return TableTimes(local_torch_device(), target, config.model_config.dtype).measured
-
-
-def _workloads(model: torch.nn.Module) -> Iterator[Workload | None]:
-    """Yield the workload of each layer that `_sizes` returns."""
-    for module in model.modules():
-        moe = module.moe_config if isinstance(module, RoutedExperts) else None
-        top_k, has_bias = (moe.experts_per_token, moe.has_bias) if moe else (0, takes_bias(module))
-        for plan in plans_of(module):
-            yield from (Workload.of(plan.layer, part, top_k=top_k, has_bias=has_bias) for part in plan.parts())
-
-
-def _share(module: torch.nn.Module, parameter_name: str, tp: int) -> float:
-    """Return the part of a 16-bit parameter that one rank holds."""
-    if isinstance(module, RoutedExperts):
-        return 1 / tp if parameter_name.startswith("w13") or parameter_name == "w2_weight" else 1.0
-    if not isinstance(module, LinearBase | VocabParallelEmbedding):
-        return 1.0
-    geometry = geometry_of(module, tp)
-    rows = (sum(map(len, geometry.rows)) + geometry.padding_rows) / module.output_size
-    return rows if parameter_name == "bias" else rows * len(geometry.cols) / geometry.cols.total
-
-
-def _kv_bytes_per_token(model: torch.nn.Module, tp: int) -> int:
-    """Return one token's bytes in a 16-bit KV cache, with sliding-window layers counted in full."""
-    values = 0
-    for module in model.modules():
-        if isinstance(module, MLAAttention):
-            values += module.head_size
-        elif isinstance(module, Attention) and module.kv_sharing_target_layer_name is None:
-            values += max(1, module.num_kv_heads // tp) * (module.head_size + module.head_size_v)
-    return values * _HALF_BYTES

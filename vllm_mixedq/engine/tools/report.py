@@ -3,9 +3,10 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm_mixedq.recipes.plans import LayerPlan, ShardPlan
+from vllm_mixedq.utils.formatting import counted, format_bytes, format_table
 
 
 @dataclass(frozen=True)
@@ -80,11 +81,61 @@ class LayerReport:
 
 @dataclass(frozen=True)
 class CardReport:
-    """What the weights leave of 90% of one card, before activations and CUDA graphs. Negative: they do not fit."""
+    """What the weights and the assumed overhead leave of one card. Negative: they do not fit."""
 
     card: str
     kv_cache_bytes: int
     kv_cache_tokens: int | None
+
+
+class Capacity(NamedTuple):
+    """What a cache holds: users at the whole context, and tokens. Both are None if the model keeps no cache."""
+
+    users: int | None
+    tokens: int | None
+
+    def __str__(self) -> str:
+        return "any number of users" if self.users is None else f"{counted(self.users, 'user')}, {self.tokens:,} tokens"
+
+
+@dataclass(frozen=True)
+class MemoryPart:
+    """One use of a rank's memory."""
+
+    name: str
+    bytes: int
+    is_assumed: bool = False
+    flag: str | None = None
+    """The flag that sets it."""
+
+
+def format_parts(parts: Sequence[MemoryPart]) -> list[str]:
+    """Return the table of a rank's memory."""
+    rows = [("missing" if part.bytes < 0 else part.name, format_bytes(abs(part.bytes))) for part in parts]
+    notes = [f"  assumed; set with {part.flag}" if part.is_assumed else "" for part in parts]
+    table = (f"  {line}{note}" for line, note in zip(format_table(rows, num_right_aligned=1), notes, strict=True))
+    return [f"Memory of each rank, {format_bytes(sum(part.bytes for part in parts))}:", *table]
+
+
+@dataclass(frozen=True)
+class DeploymentReport:
+    """Whether a recipe fits a card, a context and a number of users. Sizes are for the fullest rank."""
+
+    description: str
+    card: str
+    context: int
+    users: int
+    fits: bool
+    weight_bytes: int
+    kv_cache_bytes: int
+    """What these users need, recurrent state included."""
+    max_users: int | None
+    max_tokens: int | None
+    memory: list[MemoryPart]
+    serve: str | None
+    """The `vllm serve` command, if it fits."""
+    nearest: list[str]
+    """If it does not, the flags of deployments that do."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +156,9 @@ class Explanation:
     estimated_decode_speedup: float | None = None
     """Of all the layers together over 16 bits, as is the next."""
     estimated_prefill_speedup: float | None = None
+    kv_cache: str | dict[str, str] | None = None
+    """The layers' cache types, as a recipe would write them."""
+    deployment: DeploymentReport | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

@@ -23,12 +23,12 @@ def tuner_for(
     checkpoint = open_checkpoint(model, fetch_headers=True, revision=revision)
     # Imported now, so that a mistake above is reported without waiting for vLLM.
     from vllm_mixedq.engine.kernels.selector import local_target, local_torch_device
-    from vllm_mixedq.engine.tools.meta_model import plan_model
+    from vllm_mixedq.engine.tools.meta_model import MetaModel
     from vllm_mixedq.kernels.autotune.mixed_case import MixedCase
     from vllm_mixedq.kernels.autotune.tuning import Tuner
 
     resolver = Resolver(loaded, checkpoint, machine_for(local_target(), loaded.target, in_engine=True))
-    _, build = plan_model(model, resolver, tp, trust_remote_code, revision)
+    build = MetaModel(model, resolver, tp=tp, revision=revision, trust_remote_code=trust_remote_code).build
     requests = dict.fromkeys(one.request for method in build.methods for one in method.expected_cases())
     listed = {case: build.kernels.candidates(case, pin) for case, pin in requests if not isinstance(case, MixedCase)}
     to_tune = {case: candidates for case, candidates in listed.items() if candidates}
