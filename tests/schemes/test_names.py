@@ -85,6 +85,6 @@ def test_hadamard_blocks(weight, input, cols, block):
 
 def test_targets_as_people_spell_them():
     assert {parse_target(name).name for name in ("sm90", "SM_90", "sm_90a", "90", "9.0")} == {"sm90"}
-    for name in ("sm70", "sm122", "h100"):
+    for name in ("sm70", "sm122", "h1000"):
         with pytest.raises(RecipeError, match="sm90 an H100"):
             parse_target(name)
