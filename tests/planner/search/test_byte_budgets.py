@@ -19,7 +19,7 @@ def samples(text):
 def test_the_damage_to_the_embedding_and_the_head_is_predicted(tmp_path, samples, model_type, settings, name):
     scaled = {"logits_scaling": 0.5, "embedding_multiplier": 4.0} if model_type == "granite" else {}
     source = write_model(tmp_path, model_type, tie_word_embeddings=False, **settings, **scaled)
-    scores = plan(source, size="300KB", menu="int7_g32", **samples)._problem.scores
+    scores = plan(source, size="400KB", menu="int7_g32", **samples)._problem.scores
     measured = evaluate(source, {"weight": "none", "dynamic": {f"+:{name}": "int7_g32"}}, **samples).kl
     assert scores.sensitivity[name]["int7_g32 rtn"] == pytest.approx(measured, rel=0.25)
 
