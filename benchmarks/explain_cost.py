@@ -1,8 +1,10 @@
-"""What does `explain` cost: for one layer, for a config that lists very many, and for very large models?"""
+"""What does `explain` cost: for one layer, for very many listed layers or rules, and for very large models?"""
 
 import argparse
+import itertools
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -39,6 +41,22 @@ DEEPSEEK_V3 = {
 DEEPSEEK_RECIPE = r"{dynamic: {'+:.*\.[1-3]\d\.mlp\.experts': int4_g128, '+:.*\.experts.*down_proj': int6_g64}}"
 # As many as the largest published ModelOpt config.
 NUM_ENTRIES = 22_422
+QWEN3_30B_A3B = {
+    "model_type": "qwen3_moe",
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "moe_intermediate_size": 768,
+    "num_hidden_layers": 48,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "vocab_size": 151936,
+    "max_position_embeddings": 40960,
+    "dtype": "bfloat16",
+}
 
 
 def command_cost(*arguments: object) -> tuple[float, float]:
@@ -61,6 +79,22 @@ def listed_model(folder: Path, count: int) -> list[str]:
     return names
 
 
+def per_expert_cost(folder: Path) -> dict[str, float]:
+    """Return the CPU seconds that `explain` takes with a `.*` rule for each expert, once vLLM is imported."""
+
+    def seconds(num_layers: int) -> float:
+        (folder / "config.json").write_text(json.dumps(QWEN3_30B_A3B | {"num_hidden_layers": num_layers}))
+        experts = itertools.product(range(num_layers), range(QWEN3_30B_A3B["num_experts"]))
+        rules = {rf"+:.*layers\.{layer}\..*experts\.{expert}\.": "int8_g64" for layer, expert in experts}
+        start = time.process_time()
+        explain(folder, {"weight": "int4_g64", "dynamic": rules}, target="sm90")
+        return time.process_time() - start
+
+    seconds(1)
+    few, whole, many = (statistics.median(seconds(num_layers) for _ in range(3)) for num_layers in (5, 48, 50))
+    return {"6144_rules_cpu_seconds": round(whole, 2), "cost_of_ten_times_the_rules": round(many / few, 1)}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--save", type=Path)
@@ -78,6 +112,7 @@ def main() -> None:
             "many": lambda: explain(folder / "many", target="sm100", layers=many),
         }
         seconds = median_seconds(candidates, rounds=3)
+        per_expert = per_expert_cost(folder)
     result = {
         "one_layer_seconds": one_layer,
         "llama_405b_seconds": whole_seconds,
@@ -86,6 +121,7 @@ def main() -> None:
         "deepseek_v3_peak_gib": moe_gib,
         f"{NUM_ENTRIES}_entries_seconds": round(seconds["few"], 2),
         "cost_of_ten_times_the_entries": round(seconds["many"] / seconds["few"], 1),
+        **per_expert,
     }
     print_row(result)
     save(arguments.save, result)

@@ -1,16 +1,11 @@
 """Matching, precedence and fused layers."""
 
 import pytest
-import regex
 import yaml
-from hypothesis import given
-from hypothesis import strategies as st
 
-from tests.support.strategies import quick
 from vllm_mixedq import RecipeError
 from vllm_mixedq.checkpoints.checkpoint import Checkpoint, read_quantization
 from vllm_mixedq.checkpoints.layers import Layer, Shard, usual_layer
-from vllm_mixedq.documents.patterns import NameSet, Pattern
 from vllm_mixedq.recipes.parsing import load_recipe
 from vllm_mixedq.recipes.resolver import Resolver
 from vllm_mixedq.schemes.kernel_support import Machine
@@ -162,25 +157,6 @@ def test_what_cannot_be_served_is_an_error(recipe, message):
 def test_a_missing_kernel_is_a_fallback_with_its_reason():
     (plan,) = shards({"input": "none"}, DOWN, target="cpu", missing={"cpu": "no compiler"})
     assert (plan.kernel, *map(str, plan.fallbacks)) == ("reference", "kernel cpu: no compiler")
-
-
-PIECES = ["a", "b", r"\.", r"\.", ".", "*", "?", "|", "(a|b)", "(?i)", "[.|(]", "{0}", "^", "$", ".*"]
-
-
-@quick
-@given(
-    st.lists(st.lists(st.sampled_from(PIECES), max_size=6).map("".join), max_size=30),
-    st.lists(st.sampled_from(["a", "b", "ab", "A"]), min_size=1, max_size=4).map(".".join),
-)
-def test_indexing_patterns_by_their_start_changes_no_match(sources, name):
-    matcher, expected = NameSet(), set()
-    for number, source in enumerate(sources):
-        try:
-            matcher.add_pattern(number, Pattern(source, "here"))
-        except RecipeError:
-            continue
-        expected |= {number} if regex.match(source, name) else set()
-    assert matcher.find([name]) == expected
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,14 @@ MAX_DEPTH = 32
 MAX_VALUES = 1_000_000
 """Counted with YAML aliases expanded, which is what bounds an alias bomb."""
 
+MAX_CHARACTERS = 2 * MAX_FILE_BYTES
+"""Of all the scalars, with aliases expanded."""
+MAX_KEY_LENGTH = 50_000
+
 KeyPath = tuple[str | int, ...]
 
+_YAML_KEY_LENGTH = 1024
+_FAST_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NULLS = ("", "~", "null", "Null", "NULL")
 _ALLOWED_TAGS = ("str", "int", "bool", "map", "seq")
 
@@ -141,21 +147,32 @@ def _check_limits(where: str, depth: int, count: int) -> None:
         )
 
 
+class _LongKeyLoader(yaml.SafeLoader):
+    """YAML ends a key at 1,024 characters, but a rule's key is a pattern, which may be far longer."""
+
+    def stale_possible_simple_keys(self) -> None:
+        # The scanner looks that far ahead for each level, and the reader refuses deeper ones.
+        if self.flow_level <= MAX_DEPTH:
+            for key in self.possible_simple_keys.values():
+                key.index = min(self.index, key.mark.index + MAX_KEY_LENGTH - _YAML_KEY_LENGTH)
+        super().stale_possible_simple_keys()
+
+
 class _YamlReader:
     """Builds data from the parser's events, so that limits apply before anything is expanded.
 
     Scalars stay text, and each key reads them its own way; YAML's guesses would turn `no` into False.
     """
 
-    def __init__(self, text: str, source: str) -> None:
-        self._text = text
+    def __init__(self, text: str, source: str, loader: Any = _FAST_LOADER) -> None:
+        self._text, self._loader = text, loader
         self._document = ConfigDocument(source, None)
-        self._anchors: dict[str, tuple[Any, int]] = {}
-        self._count = 0
+        self._anchors: dict[str, tuple[Any, int, int]] = {}
+        self._count = self._characters = 0
 
     def read(self) -> ConfigDocument:
         try:
-            self._events: Any = yaml.parse(self._text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+            self._events: Any = yaml.parse(self._text, Loader=self._loader)
             for event in self._events:
                 if not isinstance(event, yaml.DocumentStartEvent):
                     continue
@@ -165,6 +182,11 @@ class _YamlReader:
                 if data is not None:
                     self._document.data = data
         except yaml.MarkedYAMLError as failure:
+            marks = (failure.problem_mark, failure.context_mark)
+            lines = [line for mark in marks if mark for line in self._text.splitlines()[mark.line : mark.line + 1]]
+            if self._loader is not _LongKeyLoader and any(len(line) > _YAML_KEY_LENGTH for line in lines):
+                # Only now, since Python's scanner is ten times slower than libyaml's.
+                return _YamlReader(self._text, self._document.source, _LongKeyLoader).read()
             raise self._syntax_error(failure) from None
         except (yaml.YAMLError, UnicodeError):
             raise RecipeError(
@@ -176,15 +198,21 @@ class _YamlReader:
         return f"{self._document.source}, line {event.start_mark.line + 1}"
 
     def _value(self, event: Any, place: KeyPath) -> Any:
-        first = self._count
+        first, first_character = self._count, self._characters
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise RecipeError(
                     f"{self._at(event)}: the alias {quoted('*' + str(event.anchor))} has no anchor before it. "
                     "If it is a glob, put it in quotes."
                 )
-            value, size = self._anchors[event.anchor]
+            value, size, characters = self._anchors[event.anchor]
             self._count += size
+            self._characters += characters
+            if self._characters > MAX_CHARACTERS:
+                raise RecipeError(
+                    f"{self._at(event)}: more than the limit of {MAX_CHARACTERS >> 20} MiB of text, with aliases "
+                    "expanded. Use fewer aliases."
+                )
             _check_limits(self._at(event), len(place), self._count)
             return value
         self._count += 1
@@ -193,12 +221,13 @@ class _YamlReader:
             raise RecipeError(f"{self._at(event)}: the YAML tag {quoted(event.tag)} is not allowed. Remove it.")
         if isinstance(event, yaml.ScalarEvent):
             value = None if not event.style and event.value in _NULLS else event.value
+            self._characters += len(event.value)
         elif isinstance(event, yaml.SequenceStartEvent):
             value = self._sequence(place)
         else:
             value = self._mapping(place)
         if event.anchor is not None:
-            self._anchors[event.anchor] = value, self._count - first
+            self._anchors[event.anchor] = value, self._count - first, self._characters - first_character
         return value
 
     def _sequence(self, place: KeyPath) -> list[Any]:
@@ -239,4 +268,6 @@ class _YamlReader:
             problem = f"nested deeper than the limit of {MAX_DEPTH} levels."
         elif "escape" in (failure.problem or ""):
             problem = "an unescaped backslash in double quotes. Use single quotes, or double the backslash."
+        elif mark and mark.column > MAX_KEY_LENGTH and line[mark.column : mark.column + 1] == ":":
+            problem = f"a key is longer than the limit of {MAX_KEY_LENGTH:,} characters. Split the pattern."
         return RecipeError(f"{self._document.source}, line {number + 1}: {paste_artifact(line) or problem}")

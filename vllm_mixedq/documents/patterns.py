@@ -5,22 +5,26 @@ import math
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import regex
 
+from vllm_mixedq.documents.literal_index import LiteralIndex
+from vllm_mixedq.documents.regex_syntax import required_literals, unrolled
 from vllm_mixedq.errors import MixedqError, RecipeError, quoted
 
 MAX_PATTERN_LENGTH = 20_000
 MAX_REPEATS = 100_000
 """The product of a pattern's counted repeats: the compiler unrolls them."""
+MAX_TOTAL_LENGTH = 5_000_000
+"""The characters of all the patterns of one set."""
+MAX_UNROLLED_LENGTH = 1_000_000
+"""The characters that unrolling may add to all the patterns of one set. Each takes up to about 200 bytes."""
 MAX_MATCH_SECONDS = 1.0
 MAX_PATTERN_SECONDS = 5.0
 """For one pattern over all the names that it meets."""
 
 _GLOB_CHARACTERS = frozenset("*?[")
-_LITERAL_START = re.compile(r"\^?((?:\w+\\\.(?![*?{]))*)")
-_COUNTED_REPEAT = re.compile(r"\{0*(\d{1,9})\d*(?:,\d*)?\}")
 
 
 class Pattern:
@@ -29,14 +33,16 @@ class Pattern:
     def __init__(self, source: str, where: str, error: type[MixedqError] = RecipeError) -> None:
         self.source = source
         self.where = where
-        self._error = error
+        self.error = error
         self._seconds = 0.0
         if len(source) > MAX_PATTERN_LENGTH:
             raise error(f"{where}: the pattern is over the limit of {MAX_PATTERN_LENGTH:,} characters. Split it.")
         if not source.replace("\n", "").isprintable():
             raise error(f"{where}: {quoted(source)} has a control character, from an unescaped backslash. Double it.")
-        if "{" in source and _unrolled_size(source) > MAX_REPEATS:
+        repeats, self.added_characters = unrolled(source)
+        if repeats > MAX_REPEATS:
             raise error(f"{where}: {quoted(source)} repeats more than {MAX_REPEATS:,} times. Use * or +.")
+        self.check_unrolled(self.added_characters)
         try:
             self._regex = regex.compile(source, cache_pattern=False)
         except (regex.error, RecursionError, OverflowError, ValueError, KeyError) as failure:
@@ -51,19 +57,18 @@ class Pattern:
         except (TimeoutError, MemoryError):
             matched, self._seconds = False, math.inf
         if self._seconds > MAX_PATTERN_SECONDS:
-            raise self._error(
+            raise self.error(
                 f"{self.where}: the regex {quoted(self.source)} ran past its time limit on {quoted(name)}. "
                 "Remove repeats inside repeats, such as (.*)* or (a|aa)+."
             )
         return matched
 
-    @property
-    def leading_components(self) -> str:
-        """The dotted components, such as `model.layers.3.`, that every matching name starts with."""
-        match = _LITERAL_START.match(self.source)
-        if match is None or "(?" in self.source.replace("(?:", "") or _has_top_level_choice(self.source):
-            return ""
-        return match[1].replace("\\", "")
+    def check_unrolled(self, added_characters: int) -> None:
+        if added_characters > MAX_UNROLLED_LENGTH:
+            raise self.error(
+                f"{self.where}: with {quoted(self.source)}, the patterns' repeats unroll to more than the limit of "
+                f"{MAX_UNROLLED_LENGTH:,} characters. Use * in place of counted or nested repeats."
+            )
 
 
 class NameSet:
@@ -71,10 +76,23 @@ class NameSet:
 
     def __init__(self) -> None:
         self._runs: dict[str, list[int]] = defaultdict(list)
-        self._patterns: dict[str, list[tuple[int, Pattern]]] = defaultdict(list)
+        self._patterns: list[tuple[int, Pattern]] = []
+        self._index: LiteralIndex[int] = LiteralIndex()
+        """Positions in `_patterns`, by the text that a name must hold to match."""
+        self._length = self._added_characters = 0
 
     def add_pattern(self, number: int, pattern: Pattern) -> None:
-        self._patterns[pattern.leading_components].append((number, pattern))
+        self._length += len(pattern.source)
+        self._added_characters += pattern.added_characters
+        pattern.check_unrolled(self._added_characters)
+        if self._length > MAX_TOTAL_LENGTH:
+            raise pattern.error(
+                f"{pattern.where}: the patterns are over the limit of {MAX_TOTAL_LENGTH:,} characters in all. "
+                "Cover many layers with one pattern."
+            )
+        for literals in required_literals(pattern.source):
+            self._index.add(literals, len(self._patterns))
+        self._patterns.append((number, pattern))
 
     def add_entry(self, number: int, entry: str, where: str, error: type[MixedqError] = RecipeError) -> None:
         """Add an ignore entry: `re:` and a regex, a glob, or a run of whole components with its children."""
@@ -89,9 +107,13 @@ class NameSet:
 
     def add_rooted_glob(self, number: int, glob: str, where: str, error: type[MixedqError]) -> None:
         """Add a glob that must match from the name's start, to its end or to a component's."""
-        literal = re.split(r"[*?\[]", glob, maxsplit=1)[0]
-        pattern = Pattern(rf"{_glob_body(glob)}(?:\.|$)", where, error)
-        self._patterns[literal[: literal.rfind(".") + 1]].append((number, pattern))
+        self.add_pattern(number, Pattern(rf"{_glob_body(glob)}(?:\.|$)", where, error))
+
+    def check_speed(self, names: Sequence[str]) -> None:
+        """Run every pattern on `names`, even one that cannot match them, so that one that backtracks fails early."""
+        for _, pattern in self._patterns:
+            for name in names:
+                pattern.matches(name)
 
     def find(self, names: Iterable[str]) -> set[int]:
         found: set[int] = set()
@@ -100,8 +122,8 @@ class NameSet:
                 for run in _component_runs(name):
                     found.update(self._runs.get(run, ()))
             if self._patterns:
-                for start in ("", *(f"{parent}." for parent in ancestors(name)[1:])):
-                    found.update(n for n, pattern in self._patterns.get(start, ()) if pattern.matches(name))
+                candidates = (self._patterns[position] for position in sorted(set(self._index.candidates(name))))
+                found.update(number for number, pattern in candidates if pattern.matches(name))
         return found
 
 
@@ -120,34 +142,3 @@ def _component_runs(name: str) -> Iterator[str]:
 
 def _glob_body(glob: str) -> str:
     return re.sub(r"\\[Zz]$", "", fnmatch.translate(glob))
-
-
-def _structure(source: str) -> str:
-    """Return a regex with `x` for each escape and character class, which leaves its groups and repeats."""
-    return re.sub(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]", "x", source, flags=re.DOTALL)
-
-
-def _has_top_level_choice(source: str) -> bool:
-    depth = 0
-    for character in _structure(source):
-        depth += (character == "(") - (character == ")")
-        if character == "|" and depth <= 0:
-            return True
-    return False
-
-
-def _unrolled_size(source: str) -> int:
-    """Return the largest product of counted repeats that enclose one another."""
-    groups = [1]
-    last = 1
-    for token in re.findall(r"\{[\d,]+\}|.", _structure(source), flags=re.DOTALL):
-        if token == "(":
-            groups.append(1)
-        elif token == ")" and len(groups) > 1:
-            last = groups.pop()
-        elif repeat := _COUNTED_REPEAT.fullmatch(token):
-            last *= max(1, int(repeat[1]))
-        else:
-            last = 1
-        groups[-1] = max(groups[-1], last)
-    return max(groups)
