@@ -49,12 +49,15 @@ def experts(count: int, top_k: int, inner: int) -> dict[str, int]:
     return {"num_experts": count, "num_experts_per_tok": top_k, "moe_intermediate_size": inner}
 
 
+_LATENT = {"num_key_value_heads": 16, "q_lora_rank": 512, "first_k_dense_replace": 1, "num_nextn_predict_layers": 0}
+_LATENT |= {"n_routed_experts": 16, "moe_intermediate_size": 256, "num_experts_per_tok": 4}
 MODELS = {
     "wide": sizes("qwen3", 2048, 8192, 1),
     "deep": sizes("qwen3", 512, 1536, 30),
     "vocabulary": sizes("qwen3", 1024, 2048, 1, vocab_size=150_000),
     "moe": sizes("qwen3_moe", 1024, 512, 2, **experts(48, 6, 512)),
     "narrow": sizes("qwen3", 512, 2048, 2),
+    "latent": sizes("deepseek_v3", 1024, 2048, 2, **_LATENT),
     "hybrid": sizes("qwen3_5_text", 1024, 2048, 2, layer_types=["linear_attention", "full_attention"]),
     "1x layers": sizes("qwen3", 512, 1536, 3),
     "10x layers": sizes("qwen3", 512, 1536, 30),
@@ -66,7 +69,7 @@ _GPTQ = f"{_QUANTIZE} --rounding gptq --num-calibration-samples"
 # A command reads TEXT where it has DATA, and otherwise the model writes its own.
 RUNS = [
     *(("deep", f"{_PLAN} DATA --memory {mode}") for mode in ("full", "low_memory", "offload")),
-    *((model, f"{_PLAN} DATA") for model in ("wide", "vocabulary", "moe", "hybrid")),
+    *((model, f"{_PLAN} DATA") for model in ("wide", "vocabulary", "moe", "latent", "hybrid")),
     *((model, f"{_PLAN} DATA --memory offload") for model in ("vocabulary", "moe")),
     *((model, f"{_PLAN} DATA --rounding gptq") for model in ("wide", "moe")),
     ("narrow", f"{_PLAN} DATA --num-calibration-samples 128"),

@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 
+from tests.support.popular import ARCHITECTURES, write_popular
 from vllm_mixedq.planner.data.sample_size import SampleSize
 from vllm_mixedq.planner.data.samples import load_samples
 from vllm_mixedq.planner.export.estimate import estimate_quantize
@@ -57,6 +58,23 @@ def test_writing_text_counts_until_it_is_cached(dense, tmp_path, monkeypatch):
     assert "writes its own text" in before.lines()[1]
     load_samples(model, None, SIZE)
     assert of_quantize(model, is_gptq=True, has_data=False).seconds == with_data.seconds
+
+
+def test_tokenizing_a_long_text_counts(dense, tmp_path):
+    model, path = Model(dense), tmp_path / "long.txt"
+    path.write_text("word " * 700_000)
+    short, long = (
+        estimate_plan(model, requests_of(model), SIZE, mode="auto", has_data=True, data=data) for data in (None, path)
+    )
+    assert long.host_bytes - short.host_bytes > 400 << 20
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_every_architecture_has_estimates(name, tmp_path):
+    model = Model(write_popular(tmp_path, name))
+    assert estimate_plan(model, requests_of(model, "gptq"), SIZE, mode="auto", has_data=False).fits
+    assert 0 < of_quantize(model, is_gptq=False).seconds < of_quantize(model, is_gptq=True).seconds
 
 
 def test_auto_leaves_room_for_gptqs_hessians(dense, monkeypatch):

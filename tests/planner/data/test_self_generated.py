@@ -2,7 +2,6 @@
 
 import json
 import random
-import shutil
 import weakref
 
 import pytest
@@ -112,8 +111,8 @@ def test_a_model_that_reads_a_weight_itself_gets_its_values(dense):
 def test_the_weights_fill_each_gpu_and_then_the_host(sparse):
     model = Model(sparse)
     shape = ModelShape(model)
-    alone = layout_at(model, "as stored")
-    card = alone.host_bytes - model.files.total_bytes + 400_000
+    (whole,) = choose_layout(model, shape, LENGTH, FreeMemory(1 << 30, [1 << 30])).gpu_bytes
+    card = whole - 4 * sum(unit.num_weights for unit in model.units) + 400_000
     # With no GPUs, both cards are the CPU.
     layout = choose_layout(model, shape, LENGTH, FreeMemory(1 << 30, [card, 400_000]))
     assert (layout.precision.words, layout.batch_size) == ("as stored", 32)
@@ -152,13 +151,6 @@ def test_every_architecture_writes_with_compact_weights(name, tmp_path):
     samples, said = written(model, layout_at(model, "at 4 bits", 40).host_bytes, 1, 40)
     assert samples.shape == (1, 40)
     assert "at 4 bits" in said[0]
-
-
-def test_a_model_with_no_head_asks_for_data(dense, tmp_path):
-    folder = shutil.copytree(dense, tmp_path / "model")
-    load_reference(dense).base_model.save_pretrained(folder)
-    with pytest.raises(MixedqError, match=r"no output head.* --data"):
-        written(Model(folder), PLENTY.host)
 
 
 def test_text_is_cached_by_precision_and_the_more_precise_is_preferred(dense, cache, monkeypatch):

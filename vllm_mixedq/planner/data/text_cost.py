@@ -1,11 +1,15 @@
 """What it costs to get the calibration samples, and the estimate of a run that starts by getting them."""
 
+import os
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
 from vllm_mixedq.planner.data.sample_size import SampleSize
+from vllm_mixedq.planner.data.samples import _CHARACTERS_TO_TOKENIZE
 from vllm_mixedq.planner.data.self_generated import TextCache
+from vllm_mixedq.planner.data.sources import DataSource
 from vllm_mixedq.planner.data.text_model import PLAIN, Layout, activation_type, choose_layout, is_narrowed, refusal
 from vllm_mixedq.planner.model import file_hashes, memory
 from vllm_mixedq.planner.model.costs.estimate import RunEstimate, gib
@@ -17,6 +21,7 @@ from vllm_mixedq.planner.model.layerwise import Model
 _TOKENIZER_GROWTH = 12
 # The code and the buffers of the libraries that a run is the first to call.
 _LIBRARY_BYTES = 60 << 20
+_ENCODING_BYTES_PER_CHARACTER = 150
 _CALLS_PER_LAYER = 100
 _CALLS_PER_MATRIX = 8
 
@@ -34,12 +39,14 @@ class TextCost:
     notes: list[str] = field(default_factory=list)
 
 
-def text_cost(model: Model, shape: ModelShape, size: SampleSize, *, has_data: bool) -> TextCost:
+def text_cost(
+    model: Model, shape: ModelShape, size: SampleSize, *, has_data: bool, data: DataSource | None
+) -> TextCost:
     """Return the cost of reading the samples, or else of writing those that are not cached."""
     path = model.files.folder / "tokenizer.json"
     tokenizer = _TOKENIZER_GROWTH * path.stat().st_size if path.is_file() else 0
     if has_data:
-        return TextCost(kept_bytes=tokenizer)
+        return TextCost(kept_bytes=tokenizer, host_bytes=_tokenizing_bytes(data))
     free = memory.free_memory(model.device)
     layout = choose_layout(model, shape, size.seq_length, free)
     num_batches = len(range(0, size.num_samples, layout.batch_size))
@@ -68,8 +75,10 @@ def run_estimate(
     host, device = peaks
     fits, notes = free.holds(host, device), list(text.notes)
     if not fits:
-        on_gpu = f" and {gib(max(free.accelerators))} on a GPU" if free.accelerators else ""
-        notes.append(f"that is more than can be used: {gib(process + free.host)} on the host{on_gpu}")
+        is_host = host > free.host
+        needed, room = (process + host, process + free.host) if is_host else (device or 0, max(free.accelerators))
+        where = "the host" if is_host else "a GPU"
+        notes.append(f"the layers need {gib(needed)} on {where}, which is more than can be used: {gib(room)}")
     if not model.files.has_weights:
         notes.append("downloading the weights is not counted")
     elif not _is_hashed(model):
@@ -82,6 +91,14 @@ def run_estimate(
         fits=fits and text.fits,
         notes=tuple(notes),
     )
+
+
+def _tokenizing_bytes(data: DataSource | None) -> int:
+    """Return what tokenizing a file takes. A plain text is tokenized in one piece, unless it is long enough to thin."""
+    path = Path(data or "").expanduser()
+    size = path.stat().st_size if os.path.isfile(path) else 0
+    is_one_piece = path.suffix in ("", ".txt", ".md", ".raw") and size <= _CHARACTERS_TO_TOKENIZE
+    return min(size, _CHARACTERS_TO_TOKENIZE) * (_ENCODING_BYTES_PER_CHARACTER if is_one_piece else 20)
 
 
 def _is_hashed(model: Model) -> bool:

@@ -14,11 +14,12 @@ from vllm_mixedq.planner.model import weights
 from vllm_mixedq.planner.model.costs.estimate import gib
 from vllm_mixedq.planner.model.costs.shapes import LayerShape, ModelShape, UnitShape, stored_bits
 from vllm_mixedq.planner.model.layerwise import Model
-from vllm_mixedq.planner.model.memory import FreeMemory
+from vllm_mixedq.planner.model.memory import FreeMemory, return_freed_memory
 from vllm_mixedq.planner.model.modules import Matrix
 from vllm_mixedq.planner.model.packed import CompactWeight, pack
 from vllm_mixedq.schemes.elements import INT4, INT8, Scale
 from vllm_mixedq.schemes.schema import WeightScheme, size_in_bytes
+from vllm_mixedq.utils.progress import with_progress
 
 BATCH_SIZE = 32
 """Samples are generated at most this many at a time."""
@@ -26,6 +27,10 @@ BATCH_SIZE = 32
 _BATCH_SIZES = (BATCH_SIZE, 16, 8, 4, 2, 1)
 # The logits, their softmax and its running sum, and the last step's.
 _LOGITS_COPIES = 4
+# A cache that grows leaves holes in the host's heap, until its keys and its values are each large enough to be mapped.
+_HOLES_PER_CACHE = 1.5
+_MAX_HEAP_BYTES = 64 << 20
+_WEIGHTS_BETWEEN_TRIMS = 1 << 27
 _HOST = torch.device("cpu")
 
 
@@ -126,9 +131,10 @@ def _lay_out(
     size = activation_type(model, precision).itemsize
     layers = (shape.outside, *shape.layers)
     caches = [layer.mixer.cache_values(seq_length) for layer in shape.layers]
-    # A layer's cache is copied as it grows, and again for each head that shares it.
-    growing = max(caches) + 2 * seq_length * max(layer.mixer.kv_values for layer in shape.layers)
+    growing = max(layer.mixer.step_values(seq_length) for layer in shape.layers)
     working = batch_size * ((sum(caches) + growing) * size + _LOGITS_COPIES * 4 * shape.vocab_size)
+    if not free.accelerators:
+        working += int(_HOLES_PER_CACHE * sum(min(batch_size * cache * size, _MAX_HEAP_BYTES) for cache in caches))
     others = sum(layer.other_values for layer in layers) * size
     gpus = [others + working] + [0] * (len(free.accelerators) - 1) if free.accelerators else []
     places: dict[UnitShape, list[int | None]] = {}
@@ -175,7 +181,9 @@ def _loading_bytes(unit: UnitShape, precision: Precision, *, is_on_host: bool) -
 def load_whole(model: Model, layout: Layout) -> Model:
     """Return a copy of the model with every layer loaded."""
     whole = Model(model.files, model.dtype, model.device) if layout.precision is PLAIN else _CompactModel(model, layout)
-    whole.load_all()
+    for layer_idx in with_progress([None, *range(len(whole.layers))], "Loading the model"):
+        whole.load(layer_idx)
+        return_freed_memory()
     return whole
 
 
@@ -185,6 +193,7 @@ class _CompactModel(Model):
     def __init__(self, model: Model, layout: Layout) -> None:
         super().__init__(model.files, activation_type(model, layout.precision), model.device)
         self._precision = layout.precision
+        self._weights_since_trim = 0
         self._places = {name: (device, is_cut) for name, device, is_cut in self._matrices_of(layout)}
 
     def _matrices_of(self, layout: Layout) -> Iterator[tuple[str, torch.device, bool]]:
@@ -207,4 +216,9 @@ class _CompactModel(Model):
             held = pack(weights.stored_matrix(self.files, matrix, storage, place).weight())
         else:
             held = PackedWeight(super().read(matrix, place))
+        # Each matrix that was read leaves a hole between those that are kept, and a layer may have hundreds.
+        self._weights_since_trim += matrix.rows * matrix.cols
+        if self._weights_since_trim > _WEIGHTS_BETWEEN_TRIMS:
+            self._weights_since_trim = 0
+            return_freed_memory()
         return CompactWeight(held, matrix.cols, self.dtype, self.device)

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from vllm_mixedq.planner.data.sample_size import SampleSize
+from vllm_mixedq.planner.data.sources import DataSource
 from vllm_mixedq.planner.data.text_cost import TextCost, run_estimate, text_cost
 from vllm_mixedq.planner.export.resume import _JOINED_BYTES, SHARD_BYTES
 from vllm_mixedq.planner.model.costs.estimate import RunEstimate
@@ -14,6 +15,7 @@ from vllm_mixedq.planner.model.modules import Matrix
 from vllm_mixedq.planner.model.units import MatrixPlans
 from vllm_mixedq.schemes.schema import size_in_bytes
 
+# The allocator cannot reuse all that is freed.
 _FRAGMENTATION = 1.1
 
 
@@ -36,6 +38,7 @@ def estimate_quantize(
     gptq_matrices: Collection[Matrix],
     is_calibrated: bool,
     has_data: bool,
+    data: DataSource | None = None,
 ) -> RunEstimate:
     """Return what `quantize` takes, from its first layer."""
     shape, work, is_fitted = ModelShape(model), Work(), bool(gptq_matrices)
@@ -65,13 +68,14 @@ def estimate_quantize(
         steps.append((computing, results + packing + (0 if layer is shape.outside else streams), pending))
     work[Step.DISK] += total + sum(copied)
     work[Step.HASH] += total
+    work[Step.ELEMENTWISE] += total
     joining = min(total, _JOINED_BYTES)
     peaks: tuple[int, int | None]
     if model.device.type == "cpu":
         peaks = max(joining, *(max(computing, writing + pending) for computing, writing, pending in steps)), None
     else:
         peaks = max(joining, *(step[2] for step in steps)), max(max(step[:2]) for step in steps)
-    text = text_cost(model, shape, size, has_data=has_data) if is_calibrated else TextCost()
+    text = text_cost(model, shape, size, has_data=has_data, data=data) if is_calibrated else TextCost()
     return run_estimate(model, text, work, peaks)
 
 
@@ -145,7 +149,7 @@ def _add_calibration(
         if unit.num_groups == 1:
             # The refit: the error's products with the input, and three triangular solves.
             work[Step.FLOAT32_MATMUL] += groups * (2 * tokens * cols * min(rows, cols) + 7 * rows * cols**2)
-            work[Step.ELEMENTWISE] += groups * (2 * tokens * cols + 8 * rows * cols)
+            work[Step.ELEMENTWISE] += groups * (4 * tokens * cols + 8 * rows * cols)
             work[Step.GATHER] += groups * 3 * rows * cols
 
 

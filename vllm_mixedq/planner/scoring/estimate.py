@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from vllm_mixedq.planner.data.sample_size import SampleSize
+from vllm_mixedq.planner.data.sources import DataSource
 from vllm_mixedq.planner.data.text_cost import TextCost, run_estimate, text_cost
 from vllm_mixedq.planner.model import memory
 from vllm_mixedq.planner.model.costs.estimate import RunEstimate
@@ -11,9 +12,18 @@ from vllm_mixedq.planner.model.costs.work import Step, Work
 from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.planner.scoring.scores import Change, InputChange, ScoreRequests, WeightChange
 from vllm_mixedq.planner.scoring.sensitivity import _SIGNED_SUMS, SAMPLED_ROWS
+from vllm_mixedq.planner.scoring.vocabulary import _MAX_POSITIONS
 
 
-def estimate_plan(model: Model, requests: ScoreRequests, size: SampleSize, *, mode: str, has_data: bool) -> RunEstimate:
+def estimate_plan(
+    model: Model,
+    requests: ScoreRequests,
+    size: SampleSize,
+    *,
+    mode: str,
+    has_data: bool,
+    data: DataSource | None = None,
+) -> RunEstimate:
     """Return what `score` takes for these requests. A size with no samples stands for a strategy that reads no text."""
     shape, has_gpu = ModelShape(model), model.device.type != "cpu"
     if not requests:
@@ -23,7 +33,7 @@ def estimate_plan(model: Model, requests: ScoreRequests, size: SampleSize, *, mo
     needs, free = scoring_needs(model, requests, size, shape), memory.free_memory(model.device)
     placement = memory.choose_placement(mode, needs, free, model.device.type)
     work = _sweep_work(shape, requests, size, placement.mode)
-    text = text_cost(model, shape, size, has_data=has_data)
+    text = text_cost(model, shape, size, has_data=has_data, data=data)
     return run_estimate(model, text, work, needs.peaks(placement, has_gpu), placement.mode)
 
 
@@ -88,6 +98,11 @@ def _sweep_work(shape: ModelShape, requests: ScoreRequests, size: SampleSize, mo
         work.add_loading(layer, times=1 if is_resident else 2, from_disk=2 if mode == "offload" else 1)
     work[Step.MATMUL] += 4 * num_tokens * shape.vocab_size * shape.hidden_size
     work[Step.ELEMENTWISE] += 6 * num_tokens * shape.vocab_size
+    for unit in _asked(shape.outside, requests):
+        # The embedding or the head. Scoring the head takes the logits and their gradient once more.
+        work.add_loading(shape.outside, times=int(not is_resident), from_disk=int(mode == "offload"))
+        work[Step.MATMUL] += min(num_tokens, _MAX_POSITIONS) * unit.num_weights * 2 / len(shape.outside.units)
+        work[Step.ELEMENTWISE] += min(num_tokens, _MAX_POSITIONS) * unit.rows * 9 / len(shape.outside.units)
     if mode == "offload":
         work[Step.DISK] += 2 * 4 * num_tokens * shape.hidden_size * len(shape.layers)
     lowest = next((layer.layer_idx or 0 for layer in shape.layers if _asked(layer, requests)), 0)
@@ -138,7 +153,7 @@ def _add_rounding(work: Work, unit: UnitShape, changes: Sequence[Change]) -> Non
 
 def _estimate_data_free(model: Model, shape: ModelShape, requests: ScoreRequests) -> RunEstimate:
     work, peak, loading = Work(), 0, 0
-    for layer in shape.layers:
+    for layer in (shape.outside, *shape.layers):
         for unit in _asked(layer, requests):
             work[Step.ELEMENTWISE] += unit.num_weights
             _add_rounding(work, unit, requests[unit.unit.name])

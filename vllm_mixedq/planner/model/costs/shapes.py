@@ -13,6 +13,8 @@ from vllm_mixedq.schemes.schema import size_in_bytes
 
 _TOP_K_NAMES = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
 _STATE_SIZE_NAMES = ("linear_key_head_dim", "mamba_d_state", "ssm_state_size", "state_size")
+# Transformers pads the first token of a recurrent layer to a whole chunk.
+_CHUNK_TOKENS = 64
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -57,6 +59,14 @@ class Mixer(NamedTuple):
     def cache_values(self, seq_length: int) -> int:
         """Return the values that generating one sample keeps."""
         return seq_length * self.cached_values + self.state_values
+
+    def step_values(self, seq_length: int) -> int:
+        """Return the most that one step of generating a sample takes, beside the cache."""
+        if self.recurrent_width:
+            return _CHUNK_TOKENS * self.working_values(seq_length)
+        # The cache is copied as it grows. Keys and values may also be spelled out for every head.
+        is_expanded = self.latent_size or self.unfused_heads
+        return seq_length * (self.cached_values + (2 * self.kv_values if is_expanded else self.cached_values))
 
     def working_values(self, seq_length: int) -> int:
         """Return the values that mixing takes for a token, with no gradients."""
