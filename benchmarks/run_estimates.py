@@ -19,6 +19,8 @@ from common import print_row, save
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from vllm_mixedq import quantize
+
 TEXT = Path(__file__).parent.parent / "LICENSE"
 
 # It notes the estimate that the command prints, and the process's own figures as it ends.
@@ -59,33 +61,51 @@ MODELS = {
     "narrow": sizes("qwen3", 512, 2048, 2),
     "latent": sizes("deepseek_v3", 1024, 2048, 2, **_LATENT),
     "hybrid": sizes("qwen3_5_text", 1024, 2048, 2, layer_types=["linear_attention", "full_attention"]),
-    "1x layers": sizes("qwen3", 512, 1536, 3),
-    "10x layers": sizes("qwen3", 512, 1536, 30),
+    "1x layers": sizes("qwen3", 384, 1024, 3),
+    "10x layers": sizes("qwen3", 384, 1024, 30),
     "1x experts": sizes("qwen3_moe", 256, 128, 2, **experts(32, 4, 128)),
     "10x experts": sizes("qwen3_moe", 256, 128, 2, **experts(320, 4, 128)),
 }
+FP8_COPIES = {"moe in FP8": "moe"}
+
 _PLAN, _QUANTIZE = "plan --bits 4.5 --target sm89", "quantize --recipe int4_g128"
-_GPTQ = f"{_QUANTIZE} --rounding gptq --num-calibration-samples"
+_GPTQ, _SAMPLES = f"{_QUANTIZE} --rounding gptq", "--num-calibration-samples"
 # A command reads TEXT where it has DATA, and otherwise the model writes its own.
 RUNS = [
-    *(("deep", f"{_PLAN} DATA --memory {mode}") for mode in ("full", "low_memory", "offload")),
-    *((model, f"{_PLAN} DATA") for model in ("wide", "vocabulary", "moe", "latent", "hybrid")),
-    *((model, f"{_PLAN} DATA --memory offload") for model in ("vocabulary", "moe")),
+    ("latent", f"{_PLAN} DATA"),
+    ("hybrid", f"{_PLAN} DATA"),
+    ("latent", f"{_GPTQ} DATA {_SAMPLES} 8"),
+    ("moe in FP8", f"{_PLAN} DATA --memory low_memory"),
+    ("moe in FP8", f"{_QUANTIZE} --rounding rtn"),
+    *(("deep", f"{_PLAN} DATA {_SAMPLES} 2 --memory {mode}") for mode in ("full", "low_memory", "offload")),
+    ("deep", f"{_PLAN} {_SAMPLES} 2 --max-seq-length 64 --memory offload"),
+    ("narrow", f"{_PLAN} DATA {_SAMPLES} 64"),
+    ("vocabulary", f"plan --size 300MiB --target sm89 DATA {_SAMPLES} 2"),
+    ("moe", f"{_PLAN} DATA --memory offload"),
     *((model, f"{_PLAN} DATA --rounding gptq") for model in ("wide", "moe")),
-    ("narrow", f"{_PLAN} DATA --num-calibration-samples 128"),
-    ("deep", f"{_PLAN} --memory offload --max-seq-length 128"),
-    ("vocabulary", f"{_PLAN} --strategy snr"),
-    *((model, f"{_QUANTIZE} --rounding {how}") for model in ("wide", "vocabulary", "moe") for how in ("rtn", "clip")),
-    *((model, f"{_GPTQ} 8 DATA") for model in ("wide", "deep", "vocabulary", "moe", "hybrid")),
-    ("narrow", f"{_GPTQ} 128 DATA"),
-    ("moe", f"{_GPTQ} 8 --max-seq-length 64"),
+    ("vocabulary", f"{_QUANTIZE} --rounding rtn"),
+    ("wide", f"{_QUANTIZE} --rounding clip"),
+    ("wide", f"{_GPTQ} DATA {_SAMPLES} 4"),
+    ("narrow", f"{_GPTQ} DATA"),
+    ("moe", f"{_GPTQ} {_SAMPLES} 16 --max-seq-length 32"),
     *(
-        (f"{times}x {what}", command)
+        (f"{times}x {what}", f"{command} DATA {_SAMPLES} 4")
         for what in ("layers", "experts")
-        for command in (f"{_PLAN} DATA", f"{_GPTQ} 8 DATA")
+        for command in (_PLAN, _GPTQ)
         for times in (1, 10)
     ),
 ]
+
+
+def model_folder(root: Path, name: str) -> Path:
+    """Return a model's folder, and write the model if it is not there."""
+    folder = root / name
+    if not (folder / "tokenizer.json").exists():
+        if name in FP8_COPIES:
+            quantize(model_folder(root, FP8_COPIES[name]), "fp8_block", folder)
+        else:
+            write_model(folder, MODELS[name])
+    return folder
 
 
 def write_model(folder: Path, settings: dict[str, Any]) -> None:
@@ -145,14 +165,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         for model, command in RUNS:
             if re.search(arguments.only, f"{model}: {command}"):
-                folder = (arguments.models or Path(temporary)).resolve() / model
-                if not (folder / "tokenizer.json").exists():
-                    write_model(folder, MODELS[model])
+                folder = model_folder((arguments.models or Path(temporary)).resolve(), model)
                 rows.append({"model": model, "command": command, **measure(folder, command)})
                 print_row(rows[-1])
+                save(arguments.save, {"runs": rows, "growth": growth(rows)}, models=MODELS)
     for row in growth(rows):
         print_row(row)
-    save(arguments.save, {"runs": rows, "growth": growth(rows)}, models=MODELS)
 
 
 if __name__ == "__main__":
