@@ -158,6 +158,8 @@ def _random_model(model_type, settings):
         if name.endswith("A_log"):
             # As initialised, a recurrent layer forgets within a token or two, which would hide a lost state.
             parameter.copy_(torch.linspace(-5, -1, len(parameter)))
+        elif model_type == "gemma3n_text" and "embed_tokens_per_layer" in name:
+            parameter.zero_()  # vLLM looks these up only in the multimodal model
     return model.bfloat16()
 
 

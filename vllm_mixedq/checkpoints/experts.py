@@ -103,7 +103,8 @@ def _roots_on_disk(
 
 def _module_of(parent: str, leaf: str, tensors: TensorIndex) -> str | None:
     for spelling in (leaf, _OTHER_SPELLINGS[leaf]) if tensors else ():
-        if tensors.tensors_of(name := f"{parent}.{spelling}"):
+        # Biases can stay stacked beside weights that are not.
+        if (tensors.tensors_of(name := f"{parent}.{spelling}") or {}).keys() - {"bias"}:
             return name
     return None
 

@@ -23,7 +23,7 @@ _TOWER = re.compile(
 _KINDS = {
     LayerKind.EMBEDDING: re.compile(r"(\w+_)?embed(ding|dings|_tokens\w*|_in|_positions)?|wte|wpe"),
     LayerKind.HEAD: re.compile(r"lm_head|head|embed_out|output|score|classifier"),
-    LayerKind.ROUTER: re.compile(r"gate|router|\w+_router|\w*expert_gate"),
+    LayerKind.ROUTER: re.compile(r"gate|router|\w+_router|\w*expert_gate|(prediction|correction)_coefs"),
     LayerKind.KV_B_PROJ: re.compile(r"kv_b_proj"),
     LayerKind.READ_BY_THE_MODEL: re.compile(r"wo_a"),
 }

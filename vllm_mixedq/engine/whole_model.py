@@ -8,6 +8,7 @@ from vllm.model_executor.model_loader import weight_utils
 from vllm.model_executor.models import ModelRegistry
 
 from vllm_mixedq.checkpoints.checkpoint import Checkpoint
+from vllm_mixedq.checkpoints.formats.compressed_tensors import CompressedTensorsReader
 from vllm_mixedq.engine.compat.model_loader import why_not_loadable
 from vllm_mixedq.engine.compat.stock_config import StartupConfigs, StockConfig
 from vllm_mixedq.engine.kernels.selector import local_target
@@ -76,7 +77,9 @@ def _why_handed_over(startup: StartupConfigs, stock: StockConfig, checkpoint: Ch
         return NO_KERNELS
     if converts_tensors(stock.config):
         return "stock converts this format's tensors as it reads them"
-    if any(deep_gemm_rounds_again(storage.weight, target) for storage in storages):
+    # Stock may refuse some layers of an export. The others still get its methods, one by one.
+    is_export = isinstance(checkpoint.reader, CompressedTensorsReader) and checkpoint.reader.may_be_an_export
+    if is_export or any(deep_gemm_rounds_again(storage.weight, target) for storage in storages):
         return None
     return why_model_needs_stock(startup.model_config)
 

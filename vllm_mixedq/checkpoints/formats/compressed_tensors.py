@@ -62,7 +62,7 @@ class _Targets:
     def first(self, names: tuple[str, ...]) -> str | None:
         if exact := [name for name in names if name in self._exact]:
             return exact[0]
-        found = self._patterns.find(names)
+        found = next(filter(None, (self._patterns.find([name]) for name in names)), None)
         return self._sorted[min(found)] if found else None
 
     def of_class(self, names: tuple[str, ...]) -> str | None:
@@ -91,6 +91,8 @@ class CompressedTensorsReader(Reader):
             self._by_target |= {target.text(): storage for target in group["targets"].items()}
         self._targets = _Targets(entries)
         self._ignored = _Targets(config["ignore"].items())
+        self.may_be_an_export = "Linear" not in self._by_target and "global_compression_ratio" not in config.data
+        """Whether `mixedq quantize` could have written it. That names no linear class, and lacks the library's keys."""
 
     def claim(self, names: tuple[str, ...]) -> Claim:
         # Stock vLLM rotates only at its linear layers, the 16-bit ones included.

@@ -1,11 +1,11 @@
 """Schemes as compressed-tensors spells them. `compressed_tensors.py` reads them back."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from vllm_mixedq.checkpoints.formats.compressed_tensors_targets import Names, is_expert_projection, targets_by_group
 from vllm_mixedq.schemes.elements import E4M3, INT8, Element, Scale
 from vllm_mixedq.schemes.named import NAMED_SCHEMES
 from vllm_mixedq.schemes.names import name_of
@@ -19,7 +19,6 @@ _NAMED_FORMATS = {
 }
 _NAMED_ACTIVATIONS = [named.activations for named in NAMED_SCHEMES if named.compressed_tensors_format]
 _SCALE_DTYPES = {Scale.UE8M0: "torch.uint8", Scale.E4M3: "torch.float8_e4m3fn"}
-_EXPERT = re.compile(r"(.*\.experts)\.\d+\.(\w+)")
 
 
 class ExportedModule(NamedTuple):
@@ -29,6 +28,17 @@ class ExportedModule(NamedTuple):
     weight: WeightScheme | None
     input: ActivationScheme | None
     cols: int
+    other_names: tuple[str, ...] = ()
+    """What Transformers calls it, if not `name`."""
+
+
+class _Group(NamedTuple):
+    """What the modules of one config group have in common."""
+
+    weight: WeightScheme
+    input: ActivationScheme | None
+    has_ragged_edge: bool
+    is_experts: bool
 
 
 def why_not_exportable(weight: WeightScheme | None, input: ActivationScheme | None) -> str | None:
@@ -71,23 +81,23 @@ def is_ragged(scheme: WeightScheme | ActivationScheme, cols: int) -> bool:
 
 def quantization_config(entries: Iterable[ExportedModule], kv_cache_scheme: dict[str, Any] | None) -> dict[str, Any]:
     """Return the `quantization_config` of a checkpoint that has these modules."""
-    groups: dict[tuple[WeightScheme, ActivationScheme | None, bool, bool], list[str]] = defaultdict(list)
-    ignored = []
-    for name, weight, input, cols in entries:
-        if weight is None:
-            ignored.append(name)
-        else:
+    modules: dict[_Group | None, list[Names]] = defaultdict(list)
+    for name, weight, input, cols, other_names in entries:
+        group = None
+        if weight is not None:
             plain = replace(weight, scale=Scale.HALF) if weight.element.is_integer else weight
-            groups[plain, input, is_ragged(weight, cols), bool(_EXPERT.fullmatch(name))].append(name)
+            group = _Group(plain, input, is_ragged(weight, cols), is_expert_projection(name))
+        modules[group].append((name, *other_names))
+    targets = targets_by_group(modules)
     config_groups = {
         f"group_{number}": {
-            "targets": _targets(names),
-            "format": format_of(weight, input),
-            "weights": _weight_arguments(weight, has_ragged_edge),
-            "input_activations": _input_arguments(input),
+            "targets": targets[group],
+            "format": format_of(group.weight, group.input),
+            "weights": _weight_arguments(group.weight, group.has_ragged_edge),
+            "input_activations": _input_arguments(group.input),
             "output_activations": None,
         }
-        for number, ((weight, input, has_ragged_edge, _), names) in enumerate(groups.items())
+        for number, group in enumerate(filter(None, modules))
     }
     formats = {str(group["format"]) for group in config_groups.values()}
     return {
@@ -96,21 +106,9 @@ def quantization_config(entries: Iterable[ExportedModule], kv_cache_scheme: dict
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "config_groups": config_groups,
-        "ignore": ignored,
+        "ignore": targets.get(None, []),
         "kv_cache_scheme": kv_cache_scheme,
     }
-
-
-def _targets(names: list[str]) -> list[str]:
-    """Return a group's `targets`. Experts are named by patterns, which is how Transformers finds their group."""
-    targets = []
-    numbers: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for name in names:
-        if match := _EXPERT.fullmatch(name):
-            numbers[match[1], match[2]].append(name.split(".")[-2])
-        else:
-            targets.append(name)
-    return targets + [rf"re:{re.escape(parent)}\.({'|'.join(own)})\.{leaf}$" for (parent, leaf), own in numbers.items()]
 
 
 def _common_arguments(element: Element, scale: Scale) -> dict[str, Any]:

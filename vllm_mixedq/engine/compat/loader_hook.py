@@ -87,6 +87,8 @@ def _with_other_names(model: nn.Module, names: set[str]) -> set[str]:
     """
     parameters = dict(model.named_parameters(remove_duplicate=False))
     loaded = {id(parameters[name]) for name in names & parameters.keys()}
+    # Our placeholders hold nothing, and their layers name any tensor that is missing. Some models do not report them.
+    loaded |= {id(parameter) for parameter in parameters.values() if hasattr(parameter, "is_placeholder")}
     for module in model.modules():
         # Stock's methods make parameters that a sound checkpoint can lack. Its headers have been checked instead.
         is_handed_over = any(plan.why_stock for plan in getattr(getattr(module, "quant_method", None), "plans", ()))

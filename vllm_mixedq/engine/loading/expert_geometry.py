@@ -24,6 +24,8 @@ class ExpertGeometry(NamedTuple):
     is_gated: bool
     is_interleaved: bool
     """Gate's and up's rows alternate, as in gpt-oss."""
+    interleaves_outputs: bool = False
+    """The model needs them to alternate, and the checkpoint has them apart, so it is their outputs that are merged."""
 
     @property
     def sizes(self) -> ExpertSizes:
@@ -41,14 +43,17 @@ class ExpertGeometry(NamedTuple):
         return Geometry(("w2",), (Span(self.hidden, 0, self.hidden),), self.inner)
 
 
-def expert_geometry_of(layer: RoutedExperts, tp_size: int | None, is_stored_as_mx: bool) -> ExpertGeometry:
+def expert_geometry_of(
+    layer: RoutedExperts, tp_size: int | None, *, is_stored_as_mx: bool, has_gate_apart: bool
+) -> ExpertGeometry:
     """Return this rank's part of a layer of experts.
 
     With `tp_size`, the layer was built for one rank, and the result is rank 0's part of it at that size.
     """
     moe, name = layer.moe_config, layer.layer_name
     rank, size, total = moe.tp_rank, tp_size or moe.tp_size, moe.intermediate_size
-    is_interleaved = moe.activation.value == "swigluoai"
+    alternates = moe.activation.value == "swigluoai"
+    is_interleaved = alternates and not has_gate_apart
     inner = share(name, total, rank, size)
     if is_interleaved and is_stored_as_mx:
         # gpt-oss splits its tensors over ranks itself, at the boundaries of MX groups.
@@ -60,7 +65,12 @@ def expert_geometry_of(layer: RoutedExperts, tp_size: int | None, is_stored_as_m
     local_ids = list(range(len(logical))) if expert_map is None else expert_map.tolist()
     held = sorted((local, expert) for local, expert in zip(local_ids, logical, strict=False) if local >= 0)
     return ExpertGeometry(
-        moe.hidden_dim, inner, tuple(expert for _, expert in held), moe.is_act_and_mul, is_interleaved
+        moe.hidden_dim,
+        inner,
+        tuple(expert for _, expert in held),
+        moe.is_act_and_mul,
+        is_interleaved,
+        alternates and has_gate_apart,
     )
 
 

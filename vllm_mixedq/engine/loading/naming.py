@@ -5,10 +5,13 @@ Rules are never rewritten, since a regex cannot be: each layer is given all its 
 
 from __future__ import annotations
 
+import functools
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from vllm_mixedq.checkpoints import roles
 from vllm_mixedq.checkpoints.headers import TensorIndex
 from vllm_mixedq.checkpoints.layers import USUAL_FUSIONS, sibling
 
@@ -17,6 +20,8 @@ if TYPE_CHECKING:
 
 # A mapper's keys are parts of tensor names, and often end in a dot, which a module's name lacks.
 _TENSOR = ".weight"
+_TABLE_OUTSIDE_LAYERS = re.compile(r"(?!.*\.\d+\.).*(embed|head)\w*")
+_EXPERTS = re.compile(r"(?P<layer>.*\.\d+\.)(?P<block>\w+)(?P<rest>\.experts(\..*)?)")
 _DRAFT_ROOT = re.compile(r"\.(?=mtp)")
 
 
@@ -27,6 +32,18 @@ class CheckpointNames:
         self._tensors = tensors
         self._mappers: list[WeightsMapper] = []
         self._on_disk: dict[str, str] = {}
+
+    @functools.cached_property
+    def _tables(self) -> dict[str, str]:
+        """The checkpoint's embeddings and heads by their last component, where that tells them apart."""
+        tables = [module for module in self._tensors.modules if _is_table(module)]
+        counts = Counter(module.rpartition(".")[2] for module in tables)
+        return {leaf: module for module in tables if counts[leaf := module.rpartition(".")[2]] == 1}
+
+    @functools.cached_property
+    def _expert_blocks(self) -> dict[str, str]:
+        """The block that holds each decoder layer's experts on disk. MiniMax-M2's prefixes call it otherwise."""
+        return {match["layer"]: match["block"] for match in map(_EXPERTS.fullmatch, self._tensors.modules) if match}
 
     def search_under_other_roots(self) -> None:
         """Also find modules by their names from `mtp` on, since vLLM builds a draft model with no prefix."""
@@ -51,6 +68,12 @@ class CheckpointNames:
         names.sort(key=lambda candidate: not candidate.startswith("model."))
         # Some models add or drop their root, as GPT-2 does `transformer.`, in code and not in a mapper.
         guesses = [self._on_disk.get(name, name), *names, name.partition(".")[2], f"model.{name}"]
+        guesses.append(self._tables.get(name.rpartition(".")[2], "") if _is_table(name) else "")
+        if match := _EXPERTS.fullmatch(name):
+            layers = (origin.removesuffix(match["block"] + match["rest"]) for origin in names)
+            guesses += [
+                layer + self._expert_blocks[layer] + match["rest"] for layer in layers if layer in self._expert_blocks
+            ]
         confirmed = [guess for guess in guesses if guess and guess in self._tensors]
         return tuple(dict.fromkeys([*confirmed[:1], *names]))
 
@@ -66,6 +89,14 @@ class CheckpointNames:
         leaves[wide : wide + 1] = [leaves[wide]] * (num_shards - len(leaves) + 1)
         is_fused_on_disk = self.names_of(name)[0] in self._tensors or listed == [leaf]
         return [sibling(name, shard) for shard in leaves], is_fused_on_disk
+
+
+def _is_table(name: str) -> bool:
+    """Say whether this is the language model's embedding or head, which many models build with no prefix."""
+    if not _TABLE_OUTSIDE_LAYERS.fullmatch(name):
+        return False
+    protection = roles.protection_of(name)
+    return protection is not None and protection.kind in (roles.LayerKind.EMBEDDING, roles.LayerKind.HEAD)
 
 
 def _mapped(mapper: WeightsMapper, name: str) -> str:

@@ -49,6 +49,7 @@ class Placeholder(nn.Parameter):
     """A parameter with no values. It gives vLLM a name, and a `weight_loader`, for one of a checkpoint's tensors."""
 
     weight_loader: Callable[..., Any]
+    is_placeholder = True
 
 
 class WeightPlaceholder(Placeholder):

@@ -124,7 +124,9 @@ class ModelBuild:
     def plan_experts(self, module: RoutedExperts, name: str) -> tuple[tuple[LayerPlan, ...], ExpertGeometry]:
         """Return the plans of gate/up and of down. Every rank plans all the experts, so that all promote alike."""
         is_stored_as_mx = any(s.weight == MXFP4 for s in getattr(self.resolver.checkpoint.reader, "storages", tuple)())
-        geometry = expert_geometry_of(module, 1 if self.is_expert_parallel else self.tp_size, is_stored_as_mx)
+        tp_size = 1 if self.is_expert_parallel else self.tp_size
+        has_gate_apart = self.naming.names_of(f"{name}.0.gate_proj")[0] in self.tensors
+        geometry = expert_geometry_of(module, tp_size, is_stored_as_mx=is_stored_as_mx, has_gate_apart=has_gate_apart)
         numbers = range(module.moe_config.num_logical_experts)
         layers = expert_layers(
             name, numbers, self.tensors, geometry.sizes, is_gated=geometry.is_gated, names_of=self.naming.names_of

@@ -7,6 +7,7 @@ from collections import defaultdict
 
 from torch import nn
 from vllm.config import set_current_vllm_config
+from vllm.distributed import get_pp_group
 from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
@@ -25,6 +26,7 @@ from vllm_mixedq.engine.methods import embedding
 from vllm_mixedq.engine.methods.base import QuantizedMethod, custom_loader_error, is_our_loader
 from vllm_mixedq.engine.methods.build import ModelBuild
 from vllm_mixedq.engine.methods.dequantized import dequantize_on_load, plan_in_16_bits
+from vllm_mixedq.engine.methods.direct_loading import load_directly
 from vllm_mixedq.engine.methods.dispatch import UNNAMED, linear_method
 from vllm_mixedq.engine.methods.handover import PlannedLayer, plans_of, take_column_groups, with_plans
 from vllm_mixedq.engine.methods.linear import MixedqLinearMethod
@@ -50,10 +52,12 @@ def review(build: ModelBuild, model: nn.Module) -> None:
             if isinstance(layer, LinearBase):
                 _keep_in_16_bits_where_the_model_does(build, layer, its_paths[0], discarded)
         _plan_embeddings_with_no_config(build, paths)
+        _add_head_that_the_model_lacks(build, model, paths)
         require_like_layers([layer for layer in paths if isinstance(layer, RoutedExperts) and plans_of(layer)])
         for layer in paths:
             if _is_handed_over(layer) and build.device.type != "meta":
                 take_column_groups(layer)
+    load_directly(build, model)
 
 
 def _is_handed_over(layer: PlannedLayer) -> bool:
@@ -157,6 +161,25 @@ def _plan_embeddings_with_no_config(build: ModelBuild, paths: ModulePaths) -> No
                 raise custom_loader_error(layer.prefix)
             plan, geometry = embedding.own_plan(build, plans[0]), geometry_of(layer, build.tp_size)
             embedding.replace_method(build, layer, embedding.MixedqEmbeddingMethod(build, plan, geometry))
+
+
+def _add_head_that_the_model_lacks(build: ModelBuild, model: nn.Module, paths: ModulePaths) -> None:
+    """Give a quantized head on disk a layer, in a model that multiplies by its embedding, as Gemma 2 does."""
+    head_name, table_name = (build.naming.names_of(name)[0] for name in ("lm_head", "model.embed_tokens"))
+    is_quantized = why_not_16_bit(head_name, build.tensors.tensors_of(head_name) or {})
+    generates = build.kernels.config.model_config.runner_type == "generate" and get_pp_group().is_last_rank
+    if not is_quantized or not generates or build.is_draft or any(isinstance(one, ParallelLMHead) for one in paths):
+        return
+    for table in paths:
+        if isinstance(table, VocabParallelEmbedding) and table_name in plans_of(table)[0].layer.shards[0].names:
+            head = ParallelLMHead(table.num_embeddings, table.embedding_dim, params_dtype=table.params_dtype)
+            plan, geometry = build.plan(head, head_name)
+            method = embedding.MixedqEmbeddingMethod(build, embedding.own_plan(build, plan), geometry)
+            embedding.replace_method(build, head, method)
+            model.add_module("lm_head", head)
+            vars(table.quant_method)["apply"] = lambda _, x, bias=None, head=head: head.quant_method.apply(
+                head, x, bias
+            )
 
 
 def _plan_vocabulary(build: ModelBuild, layer: VocabParallelEmbedding, path: str) -> LayerPlan:

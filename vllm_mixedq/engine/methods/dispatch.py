@@ -11,6 +11,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 
 from vllm_mixedq.engine.loading.expert_geometry import refuse_unusual_layout
 from vllm_mixedq.engine.methods.build import ModelBuild
+from vllm_mixedq.engine.methods.direct_loading import is_misread_by_the_model
 from vllm_mixedq.engine.methods.embedding import MixedqEmbeddingMethod, own_plan, unquantized_embedding_method
 from vllm_mixedq.engine.methods.kv_cache import attention_method
 from vllm_mixedq.engine.methods.linear import MixedqLinearMethod
@@ -55,14 +56,18 @@ def linear_method(build: ModelBuild, layer: LinearBase, name: str) -> QuantizeMe
     plan, geometry = build.plan(layer, name)
     if plan.is_untouched_16_bit:
         return add_checks(UnquantizedLinearMethod(), build, plan, geometry)
+    if is_misread_by_the_model(build, plan):
+        return MixedqLinearMethod(build, own_plan(build, plan), geometry)
     return build.handover.method_for(layer, (plan,), lambda plans: MixedqLinearMethod(build, plans[0], geometry))
 
 
 def _experts_method(build: ModelBuild, layer: RoutedExperts, name: str) -> QuantizeMethodBase:
     plans, geometry = build.plan_experts(layer, name)
-    if all(plan.is_untouched_16_bit for plan in plans):
+    if all(plan.is_untouched_16_bit for plan in plans) and not geometry.interleaves_outputs:
         return Mixedq16BitMoEMethod(build, plans, layer.moe_config)
     build.kernels.moe = layer.moe_config
+    if geometry.interleaves_outputs:
+        return MixedqMoEMethod(build, tuple(own_plan(build, plan) for plan in plans), geometry, layer.moe_config)
     method = build.handover.method_for(
         layer, plans, lambda own: MixedqMoEMethod(build, own, geometry, layer.moe_config)
     )

@@ -37,7 +37,7 @@ class MixedqLinearMethod(QuantizedMethod, LinearMethodBase):
     def __init__(self, build: "ModelBuild", plan: LayerPlan, geometry: Geometry) -> None:
         self._begin(build, (plan,))
         self._part_names: list[str] = []
-        self._geometry = geometry
+        self.geometry = geometry
         self.split: SplitLinear | None = None
         """What joins the parts' outputs, unless one part gives them all."""
 
@@ -95,19 +95,19 @@ class MixedqLinearMethod(QuantizedMethod, LinearMethodBase):
         self._load_or_reload((leaf, shard_id), lambda: self._loader.receive(leaf, tensor, shard_id))
 
     def expect_tensors(self) -> None:
-        self._loader = LayerLoader(self.plan, self._geometry, self._dtype, self._build.load_devices)
+        self._loader = LayerLoader(self.plan, self.geometry, self._dtype, self._build.load_devices)
         self._assembled: list[JoinedShards] = []
 
     def expected_cases(self) -> list[ExpectedGemm]:
         cases = expected_cases(
-            self.plan, self._geometry, self._dtype, self._build.machine.target, has_bias=takes_bias(self.layer)
+            self.plan, self.geometry, self._dtype, self._build.machine.target, has_bias=takes_bias(self.layer)
         )
         alone = [ExpectedGemm(self.plan, shard, case, pinned_kernel=shard.pinned_kernel) for shard, case, _ in cases]
         mix = self._mix_of([PlacedPart(MixedPart(case, first_row), shard) for shard, case, first_row in cases])
         return [alone[mix.indices[0]]._replace(case=mix.case), *alone] if mix else alone
 
     def _mix_of(self, parts: Sequence[PlacedPart | None]) -> Mix | None:
-        rows = sum(map(len, self._geometry.rows)) + self._geometry.padding_rows
+        rows = sum(map(len, self.geometry.rows)) + self.geometry.padding_rows
         return find_mix(parts, self._build.kernels, rows=rows)
 
     def _loaded_mix(self) -> Mix | None:
@@ -153,7 +153,7 @@ class MixedqLinearMethod(QuantizedMethod, LinearMethodBase):
     def _install(self, owner: nn.Module) -> None:
         choices, together = self._part_choices()
         names = [f"part{index}" for index in range(len(choices))]
-        is_whole_layer = len(names) == 1 and not self._geometry.padding_rows
+        is_whole_layer = len(names) == 1 and not self.geometry.padding_rows
         for name, choice in zip(names, choices, strict=True):
             shards = self._assembled.pop(0).on(self._build.device)
             part: LinearWeight
@@ -168,7 +168,7 @@ class MixedqLinearMethod(QuantizedMethod, LinearMethodBase):
         if not self._part_names:
             self._part_names = names
             if not is_whole_layer:
-                self.split = SplitLinear(self._parts_of(owner), together, self._geometry.padding_rows)
+                self.split = SplitLinear(self._parts_of(owner), together, self.geometry.padding_rows)
 
     def apply(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if self._reloads.failure:

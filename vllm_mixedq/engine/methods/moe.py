@@ -47,7 +47,7 @@ class MixedqMoEMethod(QuantizedMethod, FusedMoEMethodBase):
     ) -> None:
         FusedMoEMethodBase.__init__(self, moe)
         self._begin(build, plans)
-        self._geometry = geometry
+        self.geometry = geometry
         self.projections: list[SplitExperts] = []
         """The stacks of gate/up and of down, unless one of vLLM's kernels holds the weights."""
 
@@ -74,8 +74,8 @@ class MixedqMoEMethod(QuantizedMethod, FusedMoEMethodBase):
     def create_weights(self, layer: RoutedExperts, params_dtype: torch.dtype, **_: Any) -> None:  # type: ignore[override]
         self._dtype = params_dtype
         self._adopt(layer)
-        for projection, geometry in enumerate((self._geometry.gate_up, self._geometry.down)):
-            prefix, count, rows = _PREFIXES[projection], len(self._geometry.experts), sum(map(len, geometry.rows))
+        for projection, geometry in enumerate((self.geometry.gate_up, self.geometry.down)):
+            prefix, count, rows = _PREFIXES[projection], len(self.geometry.experts), sum(map(len, geometry.rows))
             dtypes = placeholder_dtypes(self.plans[projection], self._build.tensors, params_dtype)
             for leaf, dtype in ({"weight": torch.uint8} | dtypes).items():
                 shape = (count, rows, len(geometry.cols)) if leaf == "weight" and leaf in dtypes else (0,)
@@ -116,7 +116,7 @@ class MixedqMoEMethod(QuantizedMethod, FusedMoEMethodBase):
         self._loaders[projection].receive(one.number, leaf, one.tensor, one.shard_id, is_tp_slice=one.is_tp_slice)
 
     def expect_tensors(self) -> None:
-        build, geometry = self._build, self._geometry
+        build, geometry = self._build, self.geometry
         self._loaders = [
             ExpertLoader(plan, its_geometry, geometry.experts, self._dtype, build.machine.target, build.load_devices)
             for plan, its_geometry in zip(self.plans, (geometry.gate_up, geometry.down), strict=True)
@@ -170,7 +170,7 @@ class MixedqMoEMethod(QuantizedMethod, FusedMoEMethodBase):
         assert stack.case is not None
         pinned = stack.first_shard.pinned_kernel
         # A planned model has stacks of every size. Rounding up to a power of two leaves few of them to be tried.
-        count = min(1 << (len(stack.members) - 1).bit_length(), len(self._geometry.experts))
+        count = min(1 << (len(stack.members) - 1).bit_length(), len(self.geometry.experts))
         # A stack sees its share of each token's choices.
         top_k = ceil_div(self.moe.experts_per_token * count, self.moe.num_experts)
         if self._build.device.type != "cuda":
@@ -183,7 +183,7 @@ class MixedqMoEMethod(QuantizedMethod, FusedMoEMethodBase):
             part = MixedPart(self._stack_request(projection, stack)[0], stack.first_row, stack.members)
             return PlacedPart(part, stack.first_shard, stack.is_reordered)
 
-        count, geometry = len(self._geometry.experts), (self._geometry.gate_up, self._geometry.down)[projection]
+        count, geometry = len(self.geometry.experts), (self.geometry.gate_up, self.geometry.down)[projection]
         return find_mix(
             [placed(stack) if stack.case else None for stack in stacks],
             self._build.kernels,
@@ -205,7 +205,7 @@ class MixedqMoEMethod(QuantizedMethod, FusedMoEMethodBase):
         if is_uniform and is_plain and self._build.machine.device.sm:
             gate_up, down = (self._stack_request(projection, cases[projection][0])[0] for projection in range(2))
             whole = ExpertsCase(gate_up, down, activation_of(self.moe))
-            refined = refined_case(whole, len(self._geometry.inner))
+            refined = refined_case(whole, len(self.geometry.inner))
             if refined or all(_has_plain_columns(stack) for loader in self._loaders for stack in loader.stacks):
                 return refined or whole, pins.pop()
         if stock := pins.intersection(STOCK_KERNELS):
@@ -249,14 +249,16 @@ class MixedqMoEMethod(QuantizedMethod, FusedMoEMethodBase):
         else:
             projections = [self._install_stacks(owner, projection) for projection in range(2)]
             self.projections = self.projections or projections
-            kernel = self.moe_kernel or own_kernel(self.layer, gate_up=projections[0], down=projections[1])
-        keep_shared_scales_out_of_balancing(owner, num_experts=len(self._geometry.experts))
+            kernel = self.moe_kernel or own_kernel(
+                self.layer, gate_up=projections[0], down=projections[1], interleaves=self.geometry.interleaves_outputs
+            )
+        keep_shared_scales_out_of_balancing(owner, num_experts=len(self.geometry.experts))
         if self.moe_kernel is None:
             self.moe_kernel, self.moe_quant_config = kernel, kernel.fused_experts.quant_config
             # Some of vLLM's code reads the number of experts off these.
             for prefix in _PREFIXES:
                 if not (placeholder := getattr(owner, f"{prefix}_weight")).numel():
-                    placeholder.data = placeholder.new_empty(len(self._geometry.experts), 0, 0)
+                    placeholder.data = placeholder.new_empty(len(self.geometry.experts), 0, 0)
 
     def _install_stacks(self, owner: nn.Module, projection: int) -> SplitExperts:
         stacks: list[ExpertStack] = []
@@ -274,7 +276,7 @@ class MixedqMoEMethod(QuantizedMethod, FusedMoEMethodBase):
                 shards.input_scale,
                 first_row=loaded.first_row,
                 members=loaded.members,
-                num_local_experts=len(self._geometry.experts),
+                num_local_experts=len(self.geometry.experts),
             )
             owner.add_module(f"{_PREFIXES[projection]}_part{len(stacks)}", stack)
             stacks.append(stack)

@@ -33,7 +33,9 @@ def activation_of(moe: FusedMoEConfig) -> Activation:
     )
 
 
-def own_kernel(layer: RoutedExperts, *, gate_up: SplitExperts, down: SplitExperts) -> modular_kernel.FusedMoEKernel:
+def own_kernel(
+    layer: RoutedExperts, *, gate_up: SplitExperts, down: SplitExperts, interleaves: bool
+) -> modular_kernel.FusedMoEKernel:
     """Return the kernel that runs a layer on its stacks, with vLLM's exchange of tokens between ranks."""
     moe, unquantized = layer.moe_config, FusedMoEQuantConfig.make()
     if moe.use_batched_activation_format:
@@ -46,7 +48,9 @@ def own_kernel(layer: RoutedExperts, *, gate_up: SplitExperts, down: SplitExpert
         moe, unquantized, private.expert_routing_tables(layer), allow_new_interface=True
     )
     assert exchange is not None
-    return modular_kernel.FusedMoEKernel(exchange, MixedqExperts(layer, unquantized, gate_up, down))
+    return modular_kernel.FusedMoEKernel(
+        exchange, MixedqExperts(layer, unquantized, gate_up, down, interleaves=interleaves)
+    )
 
 
 class MixedqExperts(private.SupportsEveryLayer, LoRAExpertsMixin, modular_kernel.FusedMoEExpertsModular):
@@ -58,12 +62,15 @@ class MixedqExperts(private.SupportsEveryLayer, LoRAExpertsMixin, modular_kernel
         quant_config: FusedMoEQuantConfig,
         gate_up: SplitExperts,
         down: SplitExperts,
+        *,
+        interleaves: bool,
     ) -> None:
         super().__init__(layer.moe_config, quant_config)
         self._layer, self._gate_up, self._down = layer, gate_up, down
         self._activation = activation_of(layer.moe_config)
         self._num_experts = layer.local_num_experts
         self._width = gate_up.rows
+        self._interleaves = interleaves
 
     @staticmethod
     def activation_format() -> modular_kernel.FusedMoEActivationFormat:
@@ -108,6 +115,8 @@ class MixedqExperts(private.SupportsEveryLayer, LoRAExpertsMixin, modular_kernel
         weights = None if apply_router_weight_on_input else topk_weights.float().reshape(-1)
         held = self._layer._parameters
         hidden = self._gate_up.project(x, routing, top_k=top_k, bias=held.get("w13_bias"))
+        if self._interleaves:
+            hidden = torch.stack(hidden.chunk(2, dim=1), dim=2).flatten(1)
         lora = private.lora_context(self)
         if lora is not None:
             shared = self._lora_arguments(num_tokens, top_k, x)

@@ -7,7 +7,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from vllm_mixedq.checkpoints import vllm_models
 from vllm_mixedq.checkpoints.formats.compressed_tensors_writer import format_of, is_ragged, why_not_exportable
+from vllm_mixedq.checkpoints.roles import LayerKind
 from vllm_mixedq.schemes import schema
 from vllm_mixedq.schemes.elements import E4M3, Scale
 from vllm_mixedq.schemes.named import NAMED_WEIGHTS
@@ -81,6 +83,24 @@ def _undivided_share(
     return f"{ragged[0]} rows" if ragged else None
 
 
+def why_stock_refuses_kind(weight: WeightScheme | None, kind: LayerKind | None, model_type: str) -> str | None:
+    """Return why stock vLLM refuses a quantized layer of a kind that catch-all rules spare, or None.
+
+    `model_type` is the language model's.
+    """
+    if weight is None:
+        return None
+    if kind is LayerKind.EMBEDDING:
+        if model_type not in vllm_models.QUANTIZE_THEIR_EMBEDDING:
+            return "it is not known to take a quantized embedding in this architecture"
+        if not weight.element.is_integer or weight.zero_point or 32 % weight.element.bits:
+            return "it takes only 2-, 4- and 8-bit integer embeddings, with no zero points"
+    is_16_bit_head = kind is LayerKind.HEAD and model_type in vllm_models.KEEP_A_16_BIT_HEAD
+    if is_16_bit_head or kind in (LayerKind.ROUTER, LayerKind.READ_BY_THE_MODEL):
+        return f"it takes {kind.value} only in 16 bits" + " in this architecture" * is_16_bit_head
+    return None
+
+
 def why_stock_refuses_mix(schemes: Sequence[Schemes], is_experts: bool = False) -> str | None:
     """Return why stock vLLM refuses these schemes among a fused layer's shards or a layer's experts, or None."""
     if len(set(schemes)) == 1:
@@ -101,15 +121,20 @@ def why_transformers_refuses(weight: WeightScheme | None, input: ActivationSchem
     return None
 
 
-def why_transformers_refuses_experts(schemes: Sequence[Schemes], are_stacked_on_disk: bool) -> str | None:
-    """Return why Transformers refuses a model's experts, or None. `schemes` has all of them, some quantized."""
-    weights = {weight for weight, _ in schemes}
-    weight = next(filter(None, weights))
-    if are_stacked_on_disk:
-        return "it reads this architecture's experts only as stacked 16-bit tensors"
-    if len(weights) > 1:
-        return "it decodes all of a model's experts by one scheme"
-    input = schemes[0][1]
-    if weight in (schema.FP8_TENSOR, schema.FP8_CHANNEL) or format_of(weight, input) == "pack-quantized":
-        return None
-    return f"it does not decode experts in {name_of(weight)} with input {name_of(input)}"
+def why_transformers_refuses_experts(experts: Sequence[tuple[Schemes, int]]) -> str | None:
+    """Return why Transformers does not decode a model's experts into its stacks, or None.
+
+    `experts` has the schemes and the columns of every projection.
+    """
+    first = experts[0][0][0]
+    for (weight, _), cols in dict.fromkeys(experts):
+        # One scale for a whole row broadcasts over any groups.
+        spans_rows = weight and first and weight.element == first.element and weight.block_shape(1, cols)[1] >= cols
+        if weight != first and not spans_rows:
+            return "it decodes all of a model's experts by one scheme"
+    for weight, input in dict.fromkeys(schemes for schemes, _ in experts):
+        if weight is None:
+            return "it drops 16-bit experts from a compressed-tensors checkpoint"
+        if weight not in (schema.FP8_TENSOR, schema.FP8_CHANNEL) and format_of(weight, input) != "pack-quantized":
+            return f"it does not decode experts in {name_of(weight)} with input {name_of(input)}"
+    return None
