@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from vllm_mixedq.kernels.layers.quantized_linear import QuantizedLinear, quantize_linear
     from vllm_mixedq.planner.evaluation import Evaluation, evaluate
     from vllm_mixedq.planner.export.run import Export, quantize
-    from vllm_mixedq.planner.search.run import Plan, plan
+    from vllm_mixedq.planner.search.report import Plan
+    from vllm_mixedq.planner.search.run import plan
 
 __version__ = "0.1.0"
 __all__ = [
@@ -39,7 +40,7 @@ _LAZY_NAMES = {
     "evaluate": "planner.evaluation",
     "Export": "planner.export.run",
     "quantize": "planner.export.run",
-    "Plan": "planner.search.run",
+    "Plan": "planner.search.report",
     "plan": "planner.search.run",
     "QuantizedLinear": "kernels.layers.quantized_linear",
     "quantize_linear": "kernels.layers.quantized_linear",

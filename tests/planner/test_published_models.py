@@ -109,7 +109,7 @@ def test_a_dry_run_reads_no_weight_and_writes_nothing(mixedq, dense, tmp_path, m
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
     monkeypatch.setattr("vllm_mixedq.planner.model.files.ModelFiles.read", None)
     code, out, _ = mixedq(command[0], dense, *command[1:], "--dry-run", "--json")
-    estimate = json.loads(out)
+    estimate = json.loads(out)["run"]
     assert code == 0 and estimate["seconds"] > 0 and estimate["host_bytes"] > 0 and estimate["fits"]
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
     assert "give -o" in mixedq(command[0], dense, *command[1:])[2]

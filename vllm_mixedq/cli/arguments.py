@@ -67,7 +67,7 @@ def say(text: str) -> None:
 
 
 def add_samples(parser: argparse.ArgumentParser, verb: str, default: SampleSize) -> None:
-    data_help = "a file or folder of texts, chats or token ids, or a hub data set; by default the model writes its own"
+    data_help = "a file, a folder, or a hub data set as owner/name[:config][:split]; by default the model's own text"
     parser.add_argument("--data", metavar="DATA", help=data_help)
     _add_count(parser, "--num-calibration-samples", "--windows", f"samples of text to {verb} on", default.num_samples)
     _add_count(parser, "--max-seq-length", "--length", "tokens in each sample", default.seq_length)

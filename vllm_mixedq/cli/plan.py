@@ -22,11 +22,12 @@ def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     arguments.add_model(parser)
     add("-o", "--output", metavar="FILE", help="where to write the recipe")
-    budget = parser.add_mutually_exclusive_group(required=True).add_argument
+    budget = parser.add_mutually_exclusive_group().add_argument
     budget("--bits", metavar="B", type=float, help="stored bits a weight, scales included")
     budget("--size", metavar="20GiB", help="the size of all the model's weights")
     budget("--max-kl", metavar="X", type=float, help="the smallest plan whose predicted KL is at most this")
     budget("--speedup", metavar="X", type=float, help="of the linear layers' decoding, over 16 bits")
+    arguments.add_deployment(parser)
     arguments.add_recipe(parser, "a recipe to start from; its rules are locked")
     add("--menu", metavar="A,B", help="the weight schemes to choose from; by default 3 to 8 bits, FP8 and none")
     add("--rounding", metavar="rtn|clip|gptq", help="the rounding that will ship; by default the recipe's, or rtn")
@@ -49,13 +50,14 @@ def add_eval_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_recipe(parser)
     add("--base", metavar="MODEL", help="what to compare with; by default MODEL as it is stored")
     arguments.add_target(parser)
+    add("--gpu", metavar="CARD", help="the same as --target")
     arguments.add_samples(parser, "evaluate", EVAL_SAMPLES)
     add("--update-card", action="store_true", help="write the result into the model card of MODEL, an export")
     arguments.add_json(parser)
 
 
 def plan(options: argparse.Namespace) -> int:
-    """Find the recipe with the least predicted KL for a size, quality or speed budget."""
+    """Find the recipe with the least predicted KL for a card and its users, or for a size, quality or speed."""
     from vllm_mixedq.planner.search import run as planning
 
     arguments.require_output(options)
@@ -78,6 +80,8 @@ def plan(options: argparse.Namespace) -> int:
     if picture is not None:
         result.plot(picture, force=options.force)
     print(*map(printable, [*result.summary, f"wrote {path}" + (f" and {picture}" if picture else "")]), sep="\n")
+    if options.context or options.max_model_len:
+        print(f"Serve it with: {printable(result.serve_command(path))}")
     return 0
 
 
@@ -110,6 +114,8 @@ def _print_evaluation(result: "Evaluation", is_json: bool) -> None:
         ("perplexity", f"{result.ppl:.3f}, and {result.base_ppl:.3f} for the base"),
         ("bits", f"{result.bits:.3f} a weight, and {format_bytes(result.total_bytes)} in all"),
     ]
+    if result.kv_cache != "none":
+        rows.append(("KV cache", result.kv_cache if isinstance(result.kv_cache, str) else json.dumps(result.kv_cache)))
     print(*format_table(rows, num_right_aligned=0), sep="\n")
 
 

@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rounding", choices=("rtn", "clip", "gptq"), help="gptq is best, and needs text; by default the recipe's")
     arguments.add_samples(parser, "calibrate", QUANTIZE_SAMPLES)
     arguments.add_target(parser, "store this target's fallbacks; by default each GPU falls back at load")
+    add("--gpu", metavar="CARD", help="the same as --target")
     arguments.add_tensor_parallel_size(parser)
     add("--kv-scales", action="store_true", help="calibrate scales for an FP8 KV cache")
     add(
@@ -46,7 +47,7 @@ def quantize(options: argparse.Namespace) -> int:
     if options.json:
         fields = {"bits": result.bits, "weight_bytes": result.total_bytes, "warnings": result.warnings}
         verdicts = {"stock_refuses": result.stock_refuses, "transformers_refuses": result.transformers_refuses}
-        print(json.dumps(result.estimate.to_dict() | fields | verdicts, indent=1))
+        print(json.dumps(fields | verdicts | {"run": result.estimate.to_dict()}, indent=1))
         return 0
     if options.dry_run:
         print(*map(printable, result.estimate.lines()), f"It would write {size}.", sep="\n")

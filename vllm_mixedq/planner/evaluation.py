@@ -23,9 +23,10 @@ from vllm_mixedq.planner.model.forward import (
 )
 from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.planner.model.outline import rule_warnings
+from vllm_mixedq.recipes.kv_cache import cache_setting
 from vllm_mixedq.recipes.parsing import RecipeSource, load_recipe
-from vllm_mixedq.recipes.recipe import Recipe
-from vllm_mixedq.schemes.targets import Target, parse_target
+from vllm_mixedq.schemes.deployment import read_target
+from vllm_mixedq.schemes.kv_cache import NONE
 from vllm_mixedq.utils import extras
 from vllm_mixedq.utils.messages import Messages
 from vllm_mixedq.utils.progress import with_progress
@@ -50,6 +51,8 @@ class Evaluation:
     kl_windows: list[float]
     """The KL of each sample."""
     warnings: list[str]
+    kv_cache: str | dict[str, str] = NONE
+    """The cache types that were applied, as a recipe writes them."""
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -61,6 +64,7 @@ def evaluate(
     *,
     base: str | os.PathLike[str] | None = None,
     target: str | None = None,
+    gpu: str | None = None,
     data: str | os.PathLike[str] | None = None,
     num_calibration_samples: int | None = None,
     max_seq_length: int | None = None,
@@ -79,12 +83,12 @@ def evaluate(
         num_calibration_samples=num_calibration_samples, max_seq_length=max_seq_length, windows=windows, length=length
     )
     loaded = load_recipe(recipe)
-    chosen = target_of(target, loaded)
+    chosen = read_target(gpu=gpu, target=target) or loaded.target or detect_target()
     extras.require("accelerate")
     files = ModelFiles(model, revision=revision, trust_remote_code=trust_remote_code)
     quantized = Model(files)
     resolver = quantized.resolver(loaded, chosen)
-    quantized.plans = quantized.resolve(resolver)
+    quantized.plans, quantized.cache_types = quantized.resolve(resolver), quantized.resolve_cache(resolver)
     messages = Messages(say)
     messages.warn(*rule_warnings(resolver), *resolver.warnings(), *quantized.warnings())
     if base is None and any(plans[0].storage for plans in quantized.stored.values()):
@@ -104,15 +108,7 @@ def evaluate(
         )
     tokens = load_samples(reference, data, sample_size, held_out=True, say=messages.say)
     base_hidden = last_hidden_states(reference, tokens, "Running the base model")
-    hidden = last_hidden_states(quantized, tokens, "Running the quantized model")
-    with reference.loaded(None), quantized.loaded(None):
-        rows = [
-            _compare(
-                reference, quantized, tokens=tokens[number], base_hidden=base_hidden[number], hidden=hidden[number]
-            )
-            for number in with_progress(range(len(tokens)), "Comparing", "sample")
-        ]
-    kl, top1, loss, base_loss = torch.stack(rows).double().cpu().T
+    kl, top1, loss, base_loss = compare(reference, quantized, tokens, base_hidden)
     return Evaluation(
         kl=kl.mean().item(),
         kl_se=kl.std().item() / math.sqrt(len(kl)) if len(kl) > 1 else None,
@@ -125,12 +121,21 @@ def evaluate(
         tokens=tokens[:, 1:].numel(),
         kl_windows=kl.tolist(),
         warnings=messages.warnings,
+        kv_cache=cache_setting(quantized.cache_types) if quantized.cache_types else NONE,
     )
 
 
-def target_of(name: str | None, recipe: Recipe) -> Target:
-    """Return the target that was named, or else the recipe's, or else this machine."""
-    return parse_target(name) if name is not None else recipe.target or detect_target()
+def compare(reference: Model, quantized: Model, tokens: Tensor, base_hidden: Tensor) -> Tensor:
+    """Return four rows with a value for each sample: its KL, agreement, loss and base loss."""
+    hidden = last_hidden_states(quantized, tokens, "Running the quantized model")
+    with reference.loaded(None), quantized.loaded(None):
+        rows = [
+            _compare(
+                reference, quantized, tokens=tokens[number], base_hidden=base_hidden[number], hidden=hidden[number]
+            )
+            for number in with_progress(range(len(tokens)), "Comparing", "sample")
+        ]
+    return torch.stack(rows).double().cpu().T
 
 
 @torch.no_grad()

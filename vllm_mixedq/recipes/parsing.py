@@ -49,7 +49,7 @@ def load_recipe(source: RecipeSource, label: str = "the inline recipe") -> Recip
         )
     defaults = _read_settings(fields, Settings())
     rules, matcher = _read_rules(fields, defaults)
-    matcher.find(_SAMPLE_NAMES)
+    matcher.check_speed(_SAMPLE_NAMES)
     return Recipe(
         source=document.source,
         defaults=defaults,

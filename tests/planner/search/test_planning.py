@@ -17,10 +17,10 @@ from tests.support.models import random_token_ids, reference_distributions, writ
 from vllm_mixedq import MixedqError, evaluate, explain, plan
 from vllm_mixedq.planner.export.portability import why_stock_refuses
 from vllm_mixedq.planner.model.layerwise import Model
-from vllm_mixedq.planner.search.budgets import parse_size
 from vllm_mixedq.recipes.parsing import load_recipe
 from vllm_mixedq.schemes.names import name_of
 from vllm_mixedq.schemes.targets import parse_target
+from vllm_mixedq.utils.sizes import parse_size
 
 FLAGS = ["--target", "sm80", "--windows", 8, "--length", 32]
 

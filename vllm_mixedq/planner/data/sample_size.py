@@ -31,3 +31,9 @@ class SampleSize(NamedTuple):
 PLAN_SAMPLES = SampleSize(8, 256)
 QUANTIZE_SAMPLES = SampleSize(64, 256)
 EVAL_SAMPLES = SampleSize(16, 512)
+
+
+def deployment_samples(context: int) -> SampleSize:
+    """Return the default of a plan that scores the KV cache, whose damage grows with the length of the text."""
+    length = max(2, min(context, 2048))
+    return SampleSize(4 if length > 512 else PLAN_SAMPLES.num_samples, length)

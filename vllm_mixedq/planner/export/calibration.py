@@ -108,8 +108,7 @@ class Calibrator:
                     done.input_scales[matrix] = _scale_for(trace.largest_inputs[unit] / below, element)
         if has_kv:
             attention = attention_of(self._model, layer_idx)
-            if trace.largest_kv is None:
-                raise UnsupportedError(f"the keys of {quoted(attention)} cannot be observed. Leave out --kv-scales.")
+            assert trace.largest_kv is not None
             for leaf, largest in zip(("k_scale", "v_scale"), trace.largest_kv, strict=True):
                 done.tensors[f"{attention}.{leaf}"] = _scale_for(largest, E4M3)
 

@@ -11,6 +11,7 @@ from typing import Literal, get_args
 from torch import Tensor
 
 from vllm_mixedq import __version__
+from vllm_mixedq.checkpoints.kv_cache import cache_config
 from vllm_mixedq.errors import MixedqError, RecipeError, UnsupportedError, printable, quoted
 from vllm_mixedq.planner.data.sample_size import QUANTIZE_SAMPLES
 from vllm_mixedq.planner.data.samples import load_samples
@@ -31,8 +32,10 @@ from vllm_mixedq.planner.model.fingerprint import content_fingerprint
 from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.planner.model.units import MatrixPlans
 from vllm_mixedq.recipes.parsing import RecipeSource, load_recipe
+from vllm_mixedq.schemes.deployment import read_target
+from vllm_mixedq.schemes.kv_cache import NONE
 from vllm_mixedq.schemes.names import name_of
-from vllm_mixedq.schemes.targets import gpu, parse_target
+from vllm_mixedq.schemes.targets import parse_target
 from vllm_mixedq.utils import extras
 from vllm_mixedq.utils.cache import json_digest
 from vllm_mixedq.utils.messages import Messages
@@ -42,7 +45,7 @@ from vllm_mixedq.utils.spellings import tp_size
 ExportRounding = Literal["rtn", "clip", "gptq"]
 
 # It has every type that compressed-tensors stores but INT4 inputs. An older GPU falls back when it loads.
-_WIDEST_TARGET = gpu(100)
+_WIDEST_TARGET = parse_target("sm100")
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,7 @@ def quantize(
     windows: int | None = None,
     length: int | None = None,
     target: str | None = None,
+    gpu: str | None = None,
     tensor_parallel_size: int | None = None,
     tp: int | None = None,
     kv_scales: bool = False,
@@ -94,13 +98,14 @@ def quantize(
     if rounding not in (None, *get_args(ExportRounding)):
         raise RecipeError(f"unknown rounding {quoted(rounding)}. Use rtn, clip or gptq.")
     loaded, recipe_text, messages = load_recipe(recipe), recipe_copy.recipe_text(recipe), Messages(say)
-    chosen = parse_target(target) if target else loaded.target or _WIDEST_TARGET
+    chosen = read_target(gpu=gpu, target=target or None) or loaded.target or _WIDEST_TARGET
     folder = Path(output).expanduser()
     extras.require("accelerate")
     source = Model(ModelFiles(model, revision=revision, trust_remote_code=trust_remote_code, headers_only=dry_run))
     if not dry_run:
         check_output(folder, source.files.folder, force)
-    plans = checks.export_plans(source, source.resolver(loaded, chosen, for_export=True), rounding, messages)
+    resolver = source.resolver(loaded, chosen, for_export=True)
+    plans, cache_types = checks.export_plans(source, resolver, rounding, messages), source.resolve_cache(resolver)
     fitted = {matrix for matrix, shards in plans.items() if shards[0].is_gptq}
     if not fitted and rounding is None and recipe_copy.was_planned_for_gptq(recipe_text):
         messages.warn(f"{loaded.source} was planned for GPTQ, and does not ask for it. Add `rounding: gptq` to it.")
@@ -152,7 +157,10 @@ def quantize(
         _write_layers(source, plans, tokens, out, messages, fold=fold, kv_scales=kv_scales)
         out.write(RECIPE_FILE, f"# {_how_written(facts)}\n{recipe_copy.without_predictions(recipe_text)}")
         out.write(model_card.README, model_card.render(replace(facts, total_bytes=out.progress.total_bytes)))
-        out.finish(export_config(source, plans, has_kv_scales=kv_scales))
+        config = export_config(source, plans, has_kv_scales=kv_scales)
+        if cache_types and (loaded.kv_cache or set(cache_types.values()) != {NONE}):
+            config["quantization_config"] |= cache_config(cache_types)
+        out.finish(config)
     return replace(export, total_bytes=out.progress.total_bytes, warnings=messages.warnings)
 
 

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from vllm_mixedq.planner.model.calls import SampleBatch
-from vllm_mixedq.planner.model.kv_cache import intercepting_cache
 from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.planner.model.modules import Matrix
 from vllm_mixedq.planner.model.units import Unit
@@ -83,7 +82,7 @@ def trace_layer(model: Model, layer_idx: int, batch: SampleBatch, with_kv: bool)
         for norm in _norms(layer):
             hooks.enter_context(norm.register_forward_hook(lambda norm, _, result: normed.append((norm, result))))
         if with_kv:
-            hooks.enter_context(intercepting_cache(layer, model.network.config, note_kv))
+            hooks.enter_context(model.intercepting_cache(layer_idx, note_kv))
         after = model.advance(layer_idx, batch)
     trace.states.append(after.hidden.flatten(0, -2))
     for unit, (state, y) in samples.items():

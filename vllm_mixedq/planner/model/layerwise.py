@@ -10,11 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from vllm_mixedq.checkpoints.checkpoint import DAMAGED
+from vllm_mixedq.checkpoints.kv_cache import cached_layers
 from vllm_mixedq.checkpoints.storage import why_not_16_bit
-from vllm_mixedq.errors import CheckpointError, quoted
+from vllm_mixedq.errors import CheckpointError, UnsupportedError, quoted
+from vllm_mixedq.numerics.kv_cache import rounded_cache
 from vllm_mixedq.numerics.quantizer import require_finite
 from vllm_mixedq.numerics.stored import info_of
-from vllm_mixedq.planner.model import weights
+from vllm_mixedq.planner.model import kv_cache, weights
 from vllm_mixedq.planner.model.architecture import is_in_tower
 from vllm_mixedq.planner.model.calls import LayerCalls, SampleBatch, UntraceableError
 from vllm_mixedq.planner.model.files import ModelFiles
@@ -25,6 +27,7 @@ from vllm_mixedq.planner.model.units import MatrixPlans, Unit
 from vllm_mixedq.recipes.recipe import InputChoice, Recipe, Settings
 from vllm_mixedq.recipes.resolver import Resolver
 from vllm_mixedq.schemes.kernel_support import Machine
+from vllm_mixedq.schemes.kv_cache import NONE
 from vllm_mixedq.schemes.targets import CPU, Target
 from vllm_mixedq.utils import extras
 
@@ -65,6 +68,8 @@ class Model:
         """Plans that leave every weight as it is stored, and quantize no input."""
         self.plans: MatrixPlans = self.stored
         """What `load` applies."""
+        self.cache_types: dict[int, str] = {}
+        """What `advance` applies. A layer that is not listed has a 16-bit cache."""
         self._devices: dict[int | None, torch.device] = {}
         self._calls = LayerCalls(self.network if self.has_head else self.network.base_model, self.layers)
         self._outside = self._language_modules()
@@ -186,7 +191,40 @@ class Model:
 
     def advance(self, layer_idx: int, batch: SampleBatch) -> SampleBatch:
         """Return the batch after a loaded layer."""
-        return self._calls.advance(layer_idx, batch, self._devices[layer_idx])
+        is_rounded = self.cache_types.get(layer_idx, NONE) != NONE
+        rounding = functools.partial(self._round_cache, layer_idx)
+        with self.intercepting_cache(layer_idx, rounding) if is_rounded else contextlib.nullcontext():
+            return self._calls.advance(layer_idx, batch, self._devices[layer_idx])
+
+    @contextlib.contextmanager
+    def intercepting_cache(self, layer_idx: int, on_update: kv_cache.OnUpdate) -> Iterator[None]:
+        """Pass the keys and values that a layer caches through `on_update`. Raise if the block shows none."""
+        with kv_cache.intercepting(self.layers[layer_idx], self.network.config, on_update) as updates:
+            yield
+        if not updates:
+            raise UnsupportedError(
+                f"the keys of decoder layer {layer_idx} cannot be observed in Transformers' model, so its cache cannot "
+                "be calibrated, scored or evaluated. Leave out --kv-scales, or give it `none` in `kv_cache`."
+            )
+
+    def rounded_cache(self, layer_idx: int, name: str, values: Tensor, *, is_key: bool) -> Tensor:
+        """Return a layer's keys or values as a cache of this type gives them back, with any stored scale."""
+        scale = None
+        if self.files.checkpoint.cache.takes_scales(layer_idx, name):
+            before, _ = self.units_in(layer_idx)[0].split()
+            scale = kv_cache.stored_scale(self.files, f"{before}.{layer_idx}.", is_key=is_key)
+        scale = None if scale is None else scale.to(values.device)
+        return rounded_cache(values.transpose(1, 2), name, is_key=is_key, scale=scale).transpose(1, 2)
+
+    def _round_cache(self, layer_idx: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        rounded = functools.partial(self.rounded_cache, layer_idx, self.cache_types[layer_idx])
+        return rounded(keys, is_key=True), rounded(values, is_key=False)
+
+    def resolve_cache(self, resolver: Resolver) -> dict[int, str]:
+        """Return the cache type of each decoder layer that has a cache of its own."""
+        layers = cached_layers(self.config.to_dict(), len(self.layers))
+        types = resolver.cache_types(len(self.layers), layers)
+        return {layer_idx: types[layer_idx] for layer_idx in layers}
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return the logits for the last decoder layer's `[tokens, ...]` output. Layer None must be loaded."""

@@ -104,9 +104,13 @@ class Outline:
     def total_bytes(self, resolved: UnitPlans) -> int:
         """Return the size of all the weights. A tied head counts only if its scheme is not the embedding's."""
         total = self.other_bytes + sum(unit.bytes_of(resolved[unit.name]) for unit in self.units)
+        head = self.units[-1]
+        return total - head.bytes_of(resolved[head.name]) if self.shares_a_table(resolved) else total
+
+    def shares_a_table(self, resolved: UnitPlans) -> bool:
+        """Say whether the head is the embedding's own tensor."""
         embedding, head = (resolved[unit.name] for unit in (self.units[0], self.units[-1]))
-        is_shared = self.is_tied and head[0].weight == embedding[0].weight
-        return total - self.units[-1].bytes_of(head) if is_shared else total
+        return self.is_tied and head[0].weight == embedding[0].weight
 
     def to_json(self) -> dict[str, Any]:
         """Return the outline as a file of scores holds it, where "block" is the key for `layer_idx`."""

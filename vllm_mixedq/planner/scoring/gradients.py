@@ -101,8 +101,13 @@ class GradientSweep:
         return gradient
 
     @torch.enable_grad()
-    def backward(self, layer_idx: int) -> dict[Matrix, GradientTrace]:
-        """Return the traces of a loaded layer's matrices, and carry the gradient to its input."""
+    def backward(
+        self, layer_idx: int, cached: list[tuple[Tensor, Tensor]] | None = None
+    ) -> dict[Matrix, GradientTrace]:
+        """Return the traces of a loaded layer's matrices, and carry the gradient to its input.
+
+        `cached` gets the keys and then the values of each batch, each with its gradient.
+        """
         assert self.gradient is not None
         traces: dict[Matrix, GradientTrace] = defaultdict(GradientTrace)
         gradients, first = [], 0
@@ -111,9 +116,13 @@ class GradientSweep:
             leaf = hidden.detach().requires_grad_()
             state = tree_map_only(Tensor, lambda t: t.detach().requires_grad_(t.is_floating_point()), state)
             sample_ids = torch.arange(first, first + len(hidden)).repeat_interleave(hidden.shape[1])
-            with self._watching(layer_idx, sample_ids) as seen:
+            with (
+                self._watching(layer_idx, sample_ids) as seen,
+                self._watching_cache(layer_idx, cached is not None) as written,
+            ):
                 after = self._model.advance(layer_idx, replace(batch, hidden=leaf, state=state))
             wanted = [leaf, *(y for _, _, y, _ in seen), *(x for _, x, _, _ in seen if self._with_input_gradients)]
+            wanted += written
             above = [self.gradient[first : first + len(hidden)], *self._state_gradients[batch_idx]]
             # The last layer that is traced has no gradient for its state.
             pairs = zip([after.hidden, *_floats(after.state)], above, strict=False)
@@ -121,6 +130,8 @@ class GradientSweep:
             found = torch.autograd.grad(outputs, [*wanted, *_floats(state)], above_outputs, materialize_grads=True)
             self._state_gradients[batch_idx] = found[len(wanted) :]
             gradients.append(found[0])
+            if cached is not None:
+                cached += zip(map(Tensor.detach, written), found[len(wanted) - len(written) :], strict=False)
             for number, (matrix, x, _, own_sample_ids) in enumerate(seen, 1):
                 trace = traces[matrix]
                 trace.inputs.append(x.detach().reshape(-1, matrix.cols))
@@ -132,6 +143,18 @@ class GradientSweep:
         self.gradient = torch.cat(gradients)
         require_finite_states(self._model, self.gradient, f"the gradient of decoder layer {layer_idx}")
         return traces
+
+    @contextlib.contextmanager
+    def _watching_cache(self, layer_idx: int, is_wanted: bool) -> Iterator[list[Tensor]]:
+        written: list[Tensor] = []
+
+        def note(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+            # Some layers use one tensor as both.
+            written.extend([keys.view_as(keys), values.view_as(values)])
+            return written[-2], written[-1]
+
+        with self._model.intercepting_cache(layer_idx, note) if is_wanted else contextlib.nullcontext():
+            yield written
 
     @contextlib.contextmanager
     def _watching(self, layer_idx: int, sample_ids: Tensor) -> Iterator[list[tuple[Matrix, Tensor, Tensor, Tensor]]]:

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
@@ -22,7 +23,17 @@ from vllm_mixedq.planner.model.layerwise import Model, default_device
 from vllm_mixedq.planner.scoring import data_free, sensitivity
 from vllm_mixedq.planner.scoring.estimate import scoring_needs
 from vllm_mixedq.planner.scoring.gradients import GradientSweep
-from vllm_mixedq.planner.scoring.scores import FORMAT_VERSION, KL, InputChange, ScoreRequests, Scores, Sensitivities
+from vllm_mixedq.planner.scoring.scores import (
+    FORMAT_VERSION,
+    KL,
+    CacheChange,
+    Change,
+    InputChange,
+    ScoreRequests,
+    Scores,
+    Sensitivities,
+    cache_unit,
+)
 from vllm_mixedq.planner.scoring.vocabulary import embedding_damage, head_damage
 from vllm_mixedq.utils import output
 from vllm_mixedq.utils.cache import json_digest
@@ -58,8 +69,12 @@ def score(
         placement = memory.choose_placement(mode, needs, free, model.device.type)
         say(f"memory: {placement.mode} ({placement.why})")
         try:
-            with memory.Offloader(model, placement, path.parent if path else None) as offloader:
-                found = _by_gradients(model, offloader, tokens, requests, resume)
+            found: Sensitivities = defaultdict(dict)
+            for length, asked in _by_length(requests).items():
+                own = resume if length is None else _ResumeFile(None, scores, asked, say)
+                with memory.Offloader(model, placement, path.parent if path else None) as offloader:
+                    for unit, values in _by_gradients(model, offloader, tokens[:, :length], asked, own).items():
+                        found[unit] |= values
         except torch.OutOfMemoryError:
             fix = "Use a smaller --num-calibration-samples"
             if placement.mode != "offload":
@@ -75,6 +90,15 @@ def score(
         say(f"warning: the scores are not saved: {failure}")
     else:
         resume.remove()
+
+
+def _by_length(requests: ScoreRequests) -> dict[int | None, ScoreRequests]:
+    """Return the requests by how many tokens of each sample they are scored on. None is all of them."""
+    groups: dict[int | None, dict[str, list[Change]]] = defaultdict(lambda: defaultdict(list))
+    for unit, changes in requests.items():
+        for change in changes:
+            groups[change.length if isinstance(change, CacheChange) else None][unit].append(change)
+    return {length: dict(group) for length, group in groups.items()}
 
 
 def _by_weights(model: Model, requests: ScoreRequests, strategy: str) -> Sensitivities:
@@ -98,18 +122,23 @@ def _by_gradients(
     if model.head.name in requests.keys() - found.keys():
         with offloader.holding(None):
             found[model.head.name] = head_damage(model, sweep.last_hidden_states(), requests[model.head.name])
-    lowest = min(unit.layer_idx or 0 for unit in model.units if unit.name in requests)
+    with_cache = [layer_idx for layer_idx in range(len(model.layers)) if cache_unit(layer_idx) in requests]
+    lowest = min([*with_cache, *(unit.layer_idx or 0 for unit in model.units if unit.name in requests)])
     layers = range(layers_left - 1, lowest - 1, -1)
     total = sum(unit.num_weights for layer_idx in layers for unit in model.units_in(layer_idx))
     with progress_bar("Scoring", unit=" weights", total=total, delay=2) as bar:
         for layer_idx in layers:
             with offloader.holding(layer_idx):
-                traces = sweep.backward(layer_idx)
+                cached: list[tuple[Tensor, Tensor]] = []
+                types = requests.get(cache_unit(layer_idx))
+                traces = sweep.backward(layer_idx, cached if types else None)
+                if types:
+                    found[cache_unit(layer_idx)] = sensitivity.predict_cache(model, layer_idx, cached, types, size)
                 for unit in model.units_in(layer_idx):
                     if unit.name in requests:
                         found[unit.name] = sensitivity.predict(unit, traces, requests[unit.name], size)
                     bar.update(unit.num_weights)
-                del traces
+                del traces, cached
             assert sweep.gradient is not None
             if sweep.can_resume:
                 resume.save(layer_idx, sweep.gradient, found)

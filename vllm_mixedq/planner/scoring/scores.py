@@ -51,7 +51,23 @@ class InputChange(NamedTuple):
         return f"input {name_of(self.scheme)}{rotation}"
 
 
-Change = WeightChange | InputChange
+class CacheChange(NamedTuple):
+    """Quantizing a layer's KV cache. Its text is its key in a file of scores."""
+
+    type: str
+    length: int | None = None
+    """Set where it is scored on only the first tokens of each sample."""
+
+    def __str__(self) -> str:
+        return self.type + (f" at {self.length} tokens" if self.length else "")
+
+
+def cache_unit(layer_idx: int) -> str:
+    """Return the name under which a decoder layer's KV cache is scored."""
+    return f"kv_cache.{layer_idx}"
+
+
+Change = WeightChange | InputChange | CacheChange
 ScoreRequests = Mapping[str, Sequence[Change]]
 """The changes that are to be scored, by unit."""
 Sensitivities = dict[str, dict[str, float]]

@@ -18,10 +18,11 @@ from vllm_mixedq.kernels.quantize import quantize
 from vllm_mixedq.numerics import codes, gptq
 from vllm_mixedq.numerics.weights import dequantize, in_groups
 from vllm_mixedq.planner.data.sample_size import SampleSize
+from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.planner.model.modules import InputRounding, Matrix
 from vllm_mixedq.planner.model.units import Unit
 from vllm_mixedq.planner.scoring.gradients import GradientTrace
-from vllm_mixedq.planner.scoring.scores import Change, InputChange, WeightChange
+from vllm_mixedq.planner.scoring.scores import CacheChange, Change, InputChange, WeightChange
 from vllm_mixedq.schemes.elements import Scale
 from vllm_mixedq.schemes.schema import WHOLE, WeightScheme, hadamard_block
 
@@ -48,6 +49,24 @@ def predict(
         squares |= {str(change): sample.square(change) for change in weight_changes}
     squares |= {str(c): _input_square(unit, seen, c) for c in changes if isinstance(c, InputChange)}
     return {change: square / (2 * size.num_samples * (size.seq_length - 1)) for change, square in squares.items()}
+
+
+@torch.no_grad()
+def predict_cache(
+    model: Model, layer_idx: int, cached: Sequence[tuple[Tensor, Tensor]], changes: Sequence[Change], size: SampleSize
+) -> dict[str, float]:
+    """Return the predicted KL of each cache type, given keys and values in turn, each with its gradient.
+
+    The gradient at a key sums over every later query. Errors in different tokens and heads are independent, and add.
+    """
+    found = {}
+    for change in (change for change in changes if isinstance(change, CacheChange)):
+        total = 0.0
+        for number, (values, gradient) in enumerate(cached):
+            error = model.rounded_cache(layer_idx, change.type, values.float(), is_key=number % 2 == 0) - values
+            total += torch.linalg.vecdot(gradient.float(), error).square_().sum().item()
+        found[str(change)] = total / (2 * size.num_samples * (size.seq_length - 1))
+    return found
 
 
 def rounding_error(weight: Tensor, scheme: WeightScheme, rounding: str) -> Tensor:

@@ -1,14 +1,13 @@
 """The budget of a plan: bits, size, KL or speedup."""
 
 import math
-import re
 from typing import Literal, NamedTuple
 
-from vllm_mixedq.errors import MixedqError, quoted
+from vllm_mixedq.errors import MixedqError
+from vllm_mixedq.utils.sizes import parse_size, size_text
 
-Kind = Literal["bits", "size", "max-kl", "speedup"]
-
-_SIZE = re.compile(r"(\d{1,20}\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", re.ASCII | re.IGNORECASE)
+Kind = Literal["bits", "size", "max-kl", "speedup", "rank"]
+"""`rank` is the bytes that a deployment leaves on one rank for the units."""
 
 
 class Budget(NamedTuple):
@@ -16,6 +15,8 @@ class Budget(NamedTuple):
     amount: float
 
     def __str__(self) -> str:
+        if self.kind == "rank":
+            return "this deployment"
         return f"--{self.kind} {size_text(self.amount) if self.kind == 'size' else format(self.amount, 'g')}"
 
     def impossible(self, best: float) -> MixedqError:
@@ -33,8 +34,15 @@ class Budget(NamedTuple):
         )
 
 
-def read_budget(*, bits: float | None, size: int | str | None, max_kl: float | None, speedup: float | None) -> Budget:
-    """Return the one budget that was given."""
+def read_budget(
+    *,
+    bits: float | None,
+    size: int | str | None,
+    max_kl: float | None,
+    speedup: float | None,
+    has_deployment: bool = False,
+) -> Budget:
+    """Return the one budget that was given. A deployment's amount is not known until its model is."""
     given: dict[Kind, float | None] = {
         "bits": bits,
         "size": parse_size(size) if isinstance(size, str) else size,
@@ -42,23 +50,10 @@ def read_budget(*, bits: float | None, size: int | str | None, max_kl: float | N
         "speedup": speedup,
     }
     budgets = [Budget(kind, amount) for kind, amount in given.items() if amount is not None]
-    if len(budgets) != 1:
-        raise MixedqError("give one budget: --bits, --size, --max-kl or --speedup.")
+    if len(budgets) + has_deployment != 1:
+        raise MixedqError("give one budget: --bits, --size, --max-kl, --speedup, or --gpu with --context.")
+    if has_deployment:
+        return Budget("rank", math.inf)
     if not 0 < budgets[0].amount < math.inf:
         raise MixedqError(f"--{budgets[0].kind} is {budgets[0].amount}, and must be a finite number above zero.")
     return budgets[0]
-
-
-def parse_size(text: str) -> int:
-    """Return the bytes in a size such as "20GiB" or "1.5GB"."""
-    match = _SIZE.fullmatch(text.strip())
-    if match is None:
-        raise MixedqError(f"cannot read the size {quoted(text)}. Write it as 20GiB, 1.5GB or 800MiB.")
-    power = " kmgt".index((match[2] or " ").lower())
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
-
-
-def size_text(size: float) -> str:
-    """Return a size as `parse_size` reads it, rounded up so that it can be given back as a budget."""
-    power = next((power for power in (3, 2, 1) if size >= 1024**power), 0)
-    return f"{math.ceil(size / 1024**power * 100) / 100:g}{('B', 'KiB', 'MiB', 'GiB')[power]}"

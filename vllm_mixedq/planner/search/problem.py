@@ -26,6 +26,8 @@ class AllocationProblem:
     """Units that list the same schemes in the same order, and must all pick the same."""
     times: Mapping[str, Sequence[Time]] = field(default_factory=dict)
     unquantized_time: float = 0.0
+    shares: Mapping[str, float] = field(default_factory=dict)
+    """For a deployment: the part of each unit that one rank holds, where that is not all of it."""
 
     @property
     def outline(self) -> Outline:
@@ -85,8 +87,24 @@ class AllocationProblem:
     def solve(self, budget: Budget) -> Picks:
         """Return the picks with the least sensitivity within the budget, or the smallest within a limit on KL."""
         self.require_possible(budget)
+        return self._solve(budget, self._sizes() if budget.kind == "max-kl" else self._sensitivities())
+
+    def solve_unscored(self, budget: Budget) -> Picks:
+        """Return likely picks with no scores, as if every weight mattered alike and each bit quartered its noise."""
+        losses = {
+            unit.name: [
+                unit.num_weights * 4 ** (-8 * unit.bytes_of(c.plans) / unit.num_weights)
+                for c in self.candidates[unit.name]
+            ]
+            for unit in self.outline.units
+        }
+        return self._solve(budget, losses)
+
+    def smallest(self) -> Picks:
+        return self._picks([sizes.index(min(sizes)) for sizes in self._summed(self._sizes())])
+
+    def _solve(self, budget: Budget, losses: Mapping[str, Sequence[float]]) -> Picks:
         costs, limit = self._costs(budget)
-        losses = self._sizes() if budget.kind == "max-kl" else self._sensitivities()
         pairs = zip(self._summed(costs), self._summed(losses), strict=True)
         picks = solve([list(map(KnapsackItem, *pair)) for pair in pairs], limit)
         assert picks is not None
@@ -118,6 +136,8 @@ class AllocationProblem:
             return self.outline.total_bytes(self.resolved(picks))
         if budget.kind == "max-kl":
             return self.sensitivity(picks)
+        if budget.kind == "rank":
+            return sum(sizes[picks[unit]] for unit, sizes in self._sizes().items())
         return self.unquantized_time / sum(self.times[unit][pick].microseconds for unit, pick in picks.items())
 
     def measured_share(self, picks: Picks) -> float:
@@ -126,7 +146,10 @@ class AllocationProblem:
         return sum(time.microseconds for time in times if time.is_measured) / sum(time.microseconds for time in times)
 
     def _sizes(self) -> dict[str, list[float]]:
-        return {unit: [candidate.size for candidate in candidates] for unit, candidates in self.candidates.items()}
+        return {
+            unit: [c.size * self.shares.get(unit, 1) for c in candidates]
+            for unit, candidates in self.candidates.items()
+        }
 
     def _sensitivities(self) -> dict[str, list[float]]:
         return {unit: [self._damage(unit, c) for c in candidates] for unit, candidates in self.candidates.items()}
@@ -139,6 +162,8 @@ class AllocationProblem:
             times = {unit: [time.microseconds for time in times] for unit, times in self.times.items()}
             return times, self.unquantized_time / budget.amount
         sizes = self._sizes()
+        if budget.kind == "rank":
+            return sizes, budget.amount
         if budget.kind == "size":
             first = dict.fromkeys(self.candidates, 0)
             return sizes, budget.amount - self.spent(budget, first) + sum(values[0] for values in sizes.values())

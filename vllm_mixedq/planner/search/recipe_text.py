@@ -32,7 +32,7 @@ def write_recipe(
     others = {unit: weight for unit, weight in weights.items() if unit.is_draft or unit.is_vocabulary}
     weights = {unit: weight for unit, weight in weights.items() if unit not in others}
     default = None
-    if not has_locks:
+    if not has_locks and weights:
         default = Counter(weights.values()).most_common(1)[0][0]
         settings = {key: value for key, value in settings.items() if key not in _WEIGHT_KEYS} | {"weight": default}
     rules = []

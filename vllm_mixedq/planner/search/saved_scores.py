@@ -17,12 +17,12 @@ from vllm_mixedq.planner.model.costs.estimate import RunEstimate
 from vllm_mixedq.planner.model.files import ModelFiles
 from vllm_mixedq.planner.scoring.scores import (
     WRONG_FILE_FIX,
+    ScoreRequests,
     Scores,
     ScoringSettings,
     cached_path,
     load_scores,
 )
-from vllm_mixedq.planner.search.problem import AllocationProblem
 from vllm_mixedq.utils import extras, output
 
 if TYPE_CHECKING:
@@ -36,6 +36,8 @@ class Scorer:
     files: ModelFiles
     settings: ScoringSettings
     data: DataSource | None
+    mode: str
+    """The value of `--memory`."""
     say: Callable[[str], None]
     _path: Path | None = None
     _is_path_taken: bool = False
@@ -117,32 +119,32 @@ class Scorer:
         saved.model = self.files.source
         return saved
 
-    def estimate(self, problem: AllocationProblem, memory: str) -> RunEstimate:
+    def estimate(self, scores: Scores, requests: ScoreRequests) -> RunEstimate:
         """Return the time and memory that `complete` will take."""
         from vllm_mixedq.planner.scoring.estimate import estimate_plan
 
         size, missing = (
             SampleSize(self.settings.num_samples, self.settings.seq_length),
-            problem.scores.missing(problem.requests()),
+            scores.missing(requests),
         )
-        return estimate_plan(self._model, missing, size, mode=memory, has_data=self.data is not None)
+        return estimate_plan(self._model, missing, size, mode=self.mode, has_data=self.data is not None)
 
-    def complete(self, problem: AllocationProblem, memory: str) -> None:
-        """Score whatever the problem needs and the saved scores lack."""
-        missing = problem.scores.missing(problem.requests())
+    def complete(self, scores: Scores, requests: ScoreRequests) -> None:
+        """Score whatever is requested and not yet saved."""
+        missing = scores.missing(requests)
         if not missing:
             self.say(f"using the scores in {printable(str(self._path))}")
             return
         from vllm_mixedq.planner.scoring.run import score
 
-        for line in self.estimate(problem, memory).lines():
+        for line in self.estimate(scores, requests).lines():
             self.say(line)
         score(
             self._model,
-            problem.scores,
+            scores,
             missing,
             data=self.data,
-            mode=memory,
+            mode=self.mode,
             path=self._path,
             save_scores=self._save,
             say=self.say,
