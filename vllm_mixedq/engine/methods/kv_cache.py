@@ -69,10 +69,15 @@ def built_cache_types(model: nn.Module, planned: dict[int, str]) -> dict[int, st
         if is_reader or getattr(module, "attn_type", "decoder") != "decoder" or (number := layer_number(name)) is None:
             continue
         built[number] = known_type(cache_dtype)
-        if len(set(planned.values())) > 1 and built[number] != planned.get(number, NONE):
+        wanted = planned.get(number, NONE)
+        if len(set(planned.values())) > 1 and built[number] != wanted:
             raise UnsupportedError(
                 f"vLLM builds {printable(name)} without asking mixedq for its KV-cache type, so this model's cache "
                 "cannot differ by layer. Give `kv_cache` one type in a recipe."
+            )
+        if built[number] == NONE != wanted:
+            raise UnsupportedError(
+                f"vLLM builds {printable(name)} with a 16-bit KV cache whatever is asked. Write `kv_cache: none`."
             )
     return built
 
