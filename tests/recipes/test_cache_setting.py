@@ -150,6 +150,7 @@ def test_the_cpu_mixes_everything_but_latent_attention_nothing():
         (["fp8"], 75, {}, "FlashInfer needs SM80 or later, and Triton's attention needs SM89"),
         (["nvfp4", "none"], 100, {"has_sliding_window": True}, "pads pages"),
         (["fp8", "none"], 100, {"has_recurrent_layers": True}, "recurrent layers' pages"),
+        (["fp8", "none"], 89, {"lacks_cache_hook": True}, "does not ask mixedq"),
     ],
 )
 def test_a_mix_that_a_card_cannot_take_is_refused_by_name(types, sm, traits, message):

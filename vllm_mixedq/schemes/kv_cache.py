@@ -36,6 +36,8 @@ class AttentionTraits(NamedTuple):
     """Outside MLA, the values' head size is not the keys'."""
     has_head_scales: bool = False
     """The checkpoint stores a static scale for each head."""
+    lacks_cache_hook: bool = False
+    """vLLM builds the attention with no quantization config, which it would ask for a layer's type."""
 
 
 def parse_cache_type(text: str) -> str:
@@ -156,6 +158,8 @@ def _why_not_flashinfer_type(name: str, target: Target, traits: AttentionTraits)
 def _why_not_together(types: set[str], target: Target, traits: AttentionTraits) -> str | None:
     if traits.is_mla:
         return "latent attention (MLA) has one cache type for all its layers"
+    if traits.lacks_cache_hook:
+        return "vLLM does not ask mixedq for the types of this model's layers"
     if target == CPU:
         return None
     if not target.sm:

@@ -109,7 +109,7 @@ def test_a_scheme_that_vllm_refuses_leaves_the_cache_in_16_bits_with_a_warning(q
 
 @pytest.mark.parametrize("checkpoint", ["modelopt_nvfp4", "gptq_int4"])
 def test_an_nvfp4_cache_takes_the_stored_scales(tmp_path, checkpoint):
-    """No CPU backend runs that cache, so the model is only built, and given the scale."""
+    """The checkpoints store no scales, so one layer is built and given them."""
 
     def ask_for_nvfp4(config):
         config["quantization_config"]["kv_cache_scheme"] = {"type": "float", "num_bits": 4, "dynamic": False}

@@ -74,7 +74,7 @@ def test_latent_attention_has_a_backend_for_each_of_its_types(tmp_path):
     config = engine_config(write_config(tmp_path, "DeepseekV3ForCausalLM", None))
     menus = cache_menus(TARGET, AttentionTraits((576,), is_mla=True))
     assert menus == ([("none",), ("fp8",)] if SM >= 89 else [("none",)])
-    with set_current_vllm_config(config):
+    with set_current_vllm_config(config), fake_cuda_tensors():
         assert all(get_attn_backend(576, DTYPE, vllm_name(name), use_mla=True).is_mla() for (name,) in menus)
         for name in ("fp8_e5m2", "int8_per_token_head", "nvfp4"):
             with pytest.raises(ValueError, match="No valid attention backend"):
