@@ -117,6 +117,8 @@ class HostPlatform(CpuPlatform):
         attn_selector_config: AttentionSelectorConfig,
         num_heads: int | None = None,
     ) -> str:
+        if attn_selector_config.use_sparse and attn_selector_config.use_mla:
+            return "vllm_mixedq.host.attention.latent.UnrunSparseAttentionBackend"
         if attn_selector_config.use_sparse:
             raise refusals.unsupported("sparse attention")
         if attn_selector_config.use_mla:

@@ -30,7 +30,7 @@ def explain_model(meta: MetaModel, deployment: Deployment | None, recipe_argumen
     """Return the report. `recipe_argument` is the recipe as the serve line should give it."""
     build, resolver = meta.build, meta.resolver
     memory = MemoryModel(meta, deployment or _with_no_flags(meta))
-    weights, types = memory.weights, memory.cache_types()
+    weights, types = memory.weights, memory.cache_types(build.notes.append)
     layers = [LayerReport.of(part.plan, part.shards, part.plan.layer.name, part.bytes) for part in weights.parts]
     cards, card_warnings = _cards(memory, types)
     unused = resolver.usage.unused()

@@ -1,6 +1,7 @@
 """vLLM builds its own model on the meta device, and our real methods plan each layer."""
 
 import contextlib
+import functools
 import traceback
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +13,7 @@ from transformers.dynamic_module_utils import resolve_trust_remote_code
 from vllm.config import LoadConfig, VllmConfig, replace, set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -94,6 +96,10 @@ def _build_on_meta(
     ):
         module = initialize_model(config)
         review(build, module)
+        for layer in module.modules():
+            if isinstance(layer, MambaBase):
+                # It asks the process group, which is about to end.
+                vars(layer)["get_state_shape"] = functools.partial(tuple, layer.get_state_shape())
         return module, config
 
 
@@ -101,6 +107,11 @@ class _ReadableConstants(TorchFunctionMode):
     """Reads meta floats as zeros. Some models read what they have just computed, such as ALiBi's slopes."""
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if function is Tensor.to and arguments[0].is_meta:
+            # Some models move a tower to their device.
+            named = [*arguments[1:], *(keywords or {}).values()]
+            if any(isinstance(one, torch.device | str) for one in named):
+                return function(arguments[0], next((one for one in named if isinstance(one, torch.dtype)), "meta"))
         if function in (Tensor.tolist, Tensor.item) and arguments[0].is_meta and arguments[0].is_floating_point():
             return function(torch.zeros_like(arguments[0], device="cpu"))
         return function(*arguments, **keywords or {})

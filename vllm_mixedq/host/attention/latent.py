@@ -31,6 +31,8 @@ class HostLatentAttention(MLAAttentionImpl):
         **_: Any,
     ) -> None:
         if get_current_vllm_config().load_config.device != "meta":
+            if self.is_sparse:
+                raise unsupported("sparse attention")
             if sliding_window is not None:
                 raise unsupported("latent attention with a sliding window")
             check_cache_type(kv_cache_dtype, AttentionTraits(is_mla=True))
@@ -94,4 +96,20 @@ class HostLatentAttentionBackend(HostAttentionBackend):
 
     @classmethod
     def is_mla(cls) -> bool:
+        return True
+
+
+class UnrunSparseAttention(HostLatentAttention):
+    """Lets a model with sparse attention be built on the meta device, to be explained. An engine refuses it."""
+
+    is_sparse = True
+
+
+class UnrunSparseAttentionBackend(HostLatentAttentionBackend):
+    @staticmethod
+    def get_impl_cls() -> type[HostLatentAttention]:
+        return UnrunSparseAttention
+
+    @classmethod
+    def is_sparse(cls) -> bool:
         return True

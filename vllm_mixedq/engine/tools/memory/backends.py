@@ -5,17 +5,18 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from vllm.v1.attention.backend import AttentionBackend, MultipleOf
-from vllm.v1.kv_cache_interface import DS_MLA_STATE_CONTENT_BYTES, AttentionSpec, KVCacheLayout, MLAAttentionSpec
+from vllm.v1.kv_cache_interface import DS_MLA_STATE_CONTENT_BYTES, AttentionSpec, KVCacheLayout, KVQuantMode
 
 from vllm_mixedq.schemes import kv_cache
 from vllm_mixedq.schemes.targets import CPU, Target
+
+_TYPES_WITH_SCALES = {KVQuantMode[name.upper()]: name for name in (*kv_cache.PER_TOKEN_TYPES, kv_cache.NVFP4)}
 
 
 class _TargetBackend(AttentionBackend):
     """A backend that only sizes pages."""
 
     smallest_block: ClassVar[int]
-    cache_type: ClassVar[str]
     row_bytes: ClassVar[int | None]
     layouts: ClassVar[tuple[KVCacheLayout, ...] | None]
 
@@ -33,10 +34,12 @@ class _TargetBackend(AttentionBackend):
 
     @classmethod
     def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
-        if isinstance(spec, MLAAttentionSpec) or cls.cache_type == kv_cache.NONE:
+        # vLLM also asks about the engine's own type, which is not the layer's where types are mixed.
+        name = _TYPES_WITH_SCALES.get(spec.kv_quant_mode)
+        if name is None:
             return replace(spec, state_content_bytes=cls.row_bytes or spec.state_content_bytes)
         sizes = spec.head_size, spec.head_size_v
-        return replace(spec, state_content_bytes=sum(kv_cache.cache_bytes(cls.cache_type, size) for size in sizes))
+        return replace(spec, state_content_bytes=sum(kv_cache.cache_bytes(name, size) for size in sizes))
 
 
 @functools.cache
@@ -60,5 +63,5 @@ def backend_for(
     else:
         smallest_block = 16
     layouts = (KVCacheLayout.LBNHC,) if target == CPU else None
-    members = {"smallest_block": smallest_block, "cache_type": cache_type, "row_bytes": row_bytes, "layouts": layouts}
+    members = {"smallest_block": smallest_block, "row_bytes": row_bytes, "layouts": layouts}
     return type(f"{target.name}_{cache_type}_{smallest_block}", (_TargetBackend,), members)

@@ -7,7 +7,6 @@ deployment, go through the steps of `EngineCore._initialize_kv_caches`.
 import contextlib
 import copy
 import logging
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -15,7 +14,6 @@ from typing import Any, NamedTuple
 from torch import nn
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.attention import Attention, MLAAttention
-from vllm.model_executor.layers.attention.chunked_local_attention import ChunkedLocalAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
@@ -26,14 +24,16 @@ from vllm.v1.attention.backend import AttentionType
 from vllm.v1.attention.backends.utils import get_supported_kv_cache_layouts, resolve_kv_cache_layout
 from vllm.v1.core.kv_cache_config_builder import get_kv_cache_config_builder
 from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups
-from vllm.v1.kv_cache_interface import KVCacheLayerConfig, MambaSpec
+from vllm.v1.core.kv_cache_utils import is_mamba_group
+from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 from vllm.v1.worker.utils import customize_layer_config
 
+from vllm_mixedq.checkpoints.kv_cache import layer_number
 from vllm_mixedq.engine.tools.memory.backends import backend_for
 from vllm_mixedq.engine.tools.report import Capacity
 from vllm_mixedq.errors import MixedqError, UnsupportedError
 from vllm_mixedq.schemes.deployment import Deployment
-from vllm_mixedq.schemes.kv_cache import NONE, AttentionTraits, parse_cache_type, vllm_name
+from vllm_mixedq.schemes.kv_cache import NONE, parse_cache_type, vllm_name
 from vllm_mixedq.schemes.targets import CPU
 from vllm_mixedq.utils.formatting import cause_of
 
@@ -65,25 +65,10 @@ class CacheModel:
             for name, layer in config.compilation_config.static_forward_context.items()
             if isinstance(layer, AttentionLayerBase)
         }
-        self._numbers = {name: _decoder_layer(name) for name, layer in self._layers.items() if _has_own_type(layer)}
+        self._numbers = {name: layer_number(name) or 0 for name, layer in self._layers.items() if _has_own_type(layer)}
         self.layers = sorted(set(self._numbers.values()))
         self._pools: dict[tuple[str, ...], Pool] = {}
         self._layer_bytes: dict[str, dict[int, int]] = {}
-
-    def traits(self, *, has_head_scales: bool) -> AttentionTraits:
-        layers = [self._layers[name] for name in self._numbers]
-        plain = [layer for layer in layers if isinstance(layer, Attention)]
-        return AttentionTraits(
-            head_sizes=tuple(sorted({layer.head_size for layer in layers})) or AttentionTraits().head_sizes,
-            is_mla=len(plain) < len(layers),
-            has_sliding_window=any(layer.sliding_window is not None for layer in layers),
-            has_chunked_attention=any(isinstance(layer, ChunkedLocalAttention) for layer in layers),
-            has_sinks=any(layer.has_sink for layer in plain),
-            has_recurrent_layers=any(isinstance(layer, MambaBase) for layer in self._layers.values()),
-            has_bidirectional_prefix=self._built.model_config.is_mm_prefix_lm,
-            has_narrower_values=any(layer.head_size_v != layer.head_size for layer in plain),
-            has_head_scales=has_head_scales,
-        )
 
     def types_in_order(self, types: Mapping[int, str]) -> tuple[str, ...]:
         """Return the type of each of `layers`."""
@@ -122,12 +107,12 @@ class CacheModel:
     @contextlib.contextmanager
     def _as_deployed(self, types: tuple[str, ...]) -> Iterator[tuple[VllmConfig, dict[str, KVCacheLayerConfig]]]:
         """Yield the engine's config, and what each layer asks of the cache."""
-        config = self._config_for(types)
         try:
+            config = self._config_for(types)
             with set_current_vllm_config(config), _quiet_allocator():
                 # The base class has the rule of CUDA and of the CPU host alike.
                 Platform.update_block_size_for_backend(config)
-                yield config, self._layer_configs(config)
+                yield config, _layer_configs(config)
         except MixedqError:
             raise
         except (
@@ -148,7 +133,8 @@ class CacheModel:
         config.scheduler_config.max_num_batched_tokens = self.batched_tokens
         config.scheduler_config.async_scheduling = deployment.target != CPU
         cache = config.cache_config
-        cache.cache_dtype = vllm_name(types[0] if len(set(types)) == 1 else NONE)  # type: ignore[assignment]
+        if types:
+            cache.cache_dtype = vllm_name(types[0] if len(set(types)) == 1 else NONE)  # type: ignore[assignment]
         if cache.mamba_block_size is not None and not cache.enable_prefix_caching:
             cache.mamba_block_size = deployment.context
         by_layer = dict(zip(self.layers, types, strict=True))
@@ -172,29 +158,19 @@ class CacheModel:
             layer.kv_cache_dtype = vllm_name(cache_type or NONE)
             dtype = kv_cache_dtype_str_to_dtype(layer.kv_cache_dtype, config.model_config)
             vars(layer)["kv_cache_torch_dtype"] = dtype
-        elif target != CPU and isinstance(layer, QwenGatedDeltaNetAttention | ShortConv):
+        if isinstance(layer, MambaBase):
+            whole = tuple(layer.get_state_shape())
+            shapes = self._state_shapes_on_one_rank(config).get(whole, whole)
+            vars(layer)["get_state_shape"] = lambda: shapes
+        if target != CPU and isinstance(layer, QwenGatedDeltaNetAttention | ShortConv):
             # On a GPU these save a state during prefill, which takes a block. On a CPU they may not.
             alignment = 1 if isinstance(layer, ShortConv) else _DELTA_NET_CHUNK
             vars(layer)["get_cache_checkpoint_alignment"] = lambda: alignment
         return layer
 
-    def _layer_configs(self, config: VllmConfig) -> dict[str, KVCacheLayerConfig]:
-        found, shapes = {}, self._state_shapes_on_one_rank(config)
-        for name, layer in config.compilation_config.static_forward_context.items():
-            if asked := layer.get_kv_cache_config(_with_no_padding(config) if isinstance(layer, MambaBase) else config):
-                if isinstance(spec := asked.spec, MambaSpec):
-                    spec = replace(
-                        spec,
-                        shapes=shapes.get(spec.shapes, spec.shapes),
-                        component_specs=(),
-                        page_size_padded=config.cache_config.mamba_page_size_padded,
-                    )
-                found[name] = customize_layer_config(layer.get_attn_backend(), replace(asked, spec=spec), name)
-        return found
-
     def _state_shapes_on_one_rank(self, config: VllmConfig) -> dict[tuple, tuple]:
         """Return the shapes of each kind of recurrent state on one rank, by its shapes in the whole model."""
-        if self.deployment.tp == 1 or not any(isinstance(layer, MambaBase) for layer in self._layers.values()):
+        if self.deployment.tp == 1:
             return {}
         model = config.model_config
         model_class: Any = model.registry.resolve_model_cls(model.architecture, model_config=model)[0]
@@ -207,6 +183,14 @@ class CacheModel:
         return dict(zip(shapes(self._built), shapes(config), strict=True))
 
 
+def _layer_configs(config: VllmConfig) -> dict[str, KVCacheLayerConfig]:
+    return {
+        name: customize_layer_config(layer.get_attn_backend(), asked, name)
+        for name, layer in config.compilation_config.static_forward_context.items()
+        if (asked := layer.get_kv_cache_config(config))
+    }
+
+
 def _pool(config: VllmConfig, layers: dict[str, KVCacheLayerConfig]) -> Pool:
     backends = {layer.get_attn_backend() for layer in config.compilation_config.static_forward_context.values()}
     layouts = [layout.name for layout in get_supported_kv_cache_layouts(backends)]
@@ -215,16 +199,8 @@ def _pool(config: VllmConfig, layers: dict[str, KVCacheLayerConfig]) -> Pool:
     one_block = get_kv_cache_config_builder(config).get_kv_cache_config_from_groups(config, groups, 1)
     block_bytes = one_block.kv_cache_tensors[0].size
     blocks = [group.max_allocated_blocks_per_request(config) for group in groups]
-    is_state = [isinstance(next(iter(group.kv_cache_specs.values())), MambaSpec) for group in groups]
-    return Pool(block_bytes, sum(blocks), block_bytes * sum(map(math.prod, zip(blocks, is_state, strict=True))))
-
-
-def _with_no_padding(config: VllmConfig) -> VllmConfig:
-    """Return the config for a recurrent layer that still has every rank's state, which one rank's page cannot hold."""
-    config = copy.copy(config)
-    config.cache_config = copy.copy(config.cache_config)
-    config.cache_config.mamba_page_size_padded = None
-    return config
+    state_blocks = sum(count for count, group in zip(blocks, groups, strict=True) if is_mamba_group(group))
+    return Pool(block_bytes, sum(blocks), block_bytes * state_blocks)
 
 
 def _batched_tokens(config: VllmConfig, deployment: Deployment) -> int:
@@ -238,10 +214,6 @@ def _batched_tokens(config: VllmConfig, deployment: Deployment) -> int:
 def _has_own_type(layer: Any) -> bool:
     is_decoder = isinstance(layer, Attention) and layer.attn_type == AttentionType.DECODER
     return (is_decoder or isinstance(layer, MLAAttention)) and not layer.kv_sharing_target_layer_name
-
-
-def _decoder_layer(name: str) -> int:
-    return next((int(word) for word in name.split(".") if word.isdecimal()), 0)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,9 @@ from dataclasses import replace
 
 from vllm.config import VllmConfig
 
+from vllm_mixedq.checkpoints.kv_cache import layer_number
 from vllm_mixedq.checkpoints.model_files import open_checkpoint
+from vllm_mixedq.engine.methods.cache_choice import attention_traits
 from vllm_mixedq.engine.tools.machines import machine_of
 from vllm_mixedq.engine.tools.memory.cache import CacheModel
 from vllm_mixedq.engine.tools.memory.fit import CacheOption, Fit
@@ -23,7 +25,7 @@ from vllm_mixedq.recipes.recipe import Recipe
 from vllm_mixedq.recipes.resolver import Resolver
 from vllm_mixedq.schemes.cards import NAMED_CARDS
 from vllm_mixedq.schemes.deployment import Deployment
-from vllm_mixedq.schemes.kv_cache import CACHE_TYPES, NONE, cache_bits, why_not_mixed
+from vllm_mixedq.schemes.kv_cache import CACHE_TYPES, NONE, cache_bits, cache_menus, why_not_mixed
 from vllm_mixedq.schemes.targets import CPU, gpu
 from vllm_mixedq.utils.sizes import GIB, MIB, size_text
 
@@ -68,7 +70,7 @@ class MemoryModel:
         self._cache = CacheModel(model.config, deployment)
         self.cache_layers = self._cache.layers
         """The decoder layers that own a cache whose type can be chosen."""
-        self.traits = self._cache.traits(has_head_scales=model.resolver.checkpoint.cache.has_head_scales)
+        self.traits = attention_traits(model.config.model_config, model.resolver.checkpoint)
 
     def moved_to(self, deployment: Deployment) -> "MemoryModel":
         """Return the model of the same weights on another card, or for other users or another context."""
@@ -81,14 +83,23 @@ class MemoryModel:
         """The bytes for the weights and the cache together."""
         return self.deployment.memory_bytes - sum(part.bytes for part in self._other_parts())
 
-    def cache_types(self) -> dict[int, str]:
-        """Return the types that the recipe, or else the checkpoint, gives the layers. Refuse a mix that cannot run."""
-        resolver = self._meta.resolver
+    def cache_types(self, warn: Callable[[str], object] = lambda text: None) -> dict[int, str]:
+        """Return the types that the recipe, or else the checkpoint, gives the layers.
+
+        Where the target cannot run them, a recipe is refused, and a checkpoint's give way with a warning.
+        """
+        resolver, target = self._meta.resolver, self.deployment.target
         by_layer = resolver.cache_types(self._num_layers, self.cache_layers)
         types = {layer: by_layer[layer] for layer in self.cache_layers}
-        if reason := why_not_mixed(types.values(), self.deployment.target, self.traits):
-            raise RecipeError(f"{resolver.recipe.source}: {reason}. Choose other types with `kv_cache`.")
-        return types
+        if (reason := why_not_mixed(types.values(), target, self.traits)) is None:
+            return types
+        if asked := resolver.recipe.kv_cache:
+            menus = ", or ".join(f"({', '.join(menu)})" for menu in cache_menus(target, self.traits))
+            raise RecipeError(f"{asked.where}: {reason}. The layers can take their types from {menus}.")
+        for_all = resolver.checkpoint.cache.for_all
+        name = NONE if why_not_mixed([for_all], target, self.traits) else for_all
+        warn(f"the sizes are for `kv_cache: {name}`, and not for the checkpoint's own setting, since {reason}.")
+        return dict.fromkeys(self.cache_layers, name)
 
     def cache_bytes(self, types: CacheTypes) -> int:
         """Return the least size of the cache at which vLLM counts room for every user at the whole context."""
@@ -111,7 +122,7 @@ class MemoryModel:
         if (share := self.weights.share_of(name)) is not None:
             return share
         words = name.split(".")
-        number = next((int(word) for word in words if word.isdecimal()), 0) if "layers" in words[:3] else 0
+        number = layer_number(name) or 0 if "layers" in words[:3] else 0
         return 0.0 if "mtp" in words or number >= self._num_layers else 1.0
 
     def weight_bytes(self, recipe: RecipeSource | Recipe) -> int:
@@ -130,13 +141,14 @@ class MemoryModel:
     def serve_line(self, model_name: str, recipe_path: str | None, types: CacheTypes) -> str:
         """Return the `vllm serve` command with every flag that these figures assume."""
         deployment, meta = self.deployment, self._meta
-        words: list[object] = ["vllm", "serve", f"./{model_name}" if model_name.startswith("-") else model_name]
+        words: list[object] = ["vllm", "serve", _not_a_flag(model_name)]
         words += ["--revision", meta.revision] if meta.revision else []
         words += ["--trust-remote-code"] if meta.trust_remote_code else []
         words += ["--quantization", "mixedq"]
-        words += [f"--hf-overrides.mixedq={recipe_path}"] if recipe_path and recipe_path.startswith("-") else []
-        words += ["--hf-overrides.mixedq", recipe_path] if recipe_path and not recipe_path.startswith("-") else []
+        words += ["--hf-overrides.mixedq", _not_a_flag(recipe_path)] if recipe_path else []
         used = set(self._cache.types_in_order(types))
+        if used == {NONE} and meta.resolver.checkpoint.cache.for_all != NONE:
+            used = {str(meta.config.model_config.dtype).removeprefix("torch.")}
         words += ["--kv-cache-dtype", *used] if len(used) == 1 and NONE not in used else []
         words += ["--max-model-len", deployment.context, "--max-num-seqs", deployment.users]
         words += ["--max-num-batched-tokens", self._cache.batched_tokens]
@@ -270,6 +282,10 @@ def _check_context(config: VllmConfig, context: int) -> None:
             f"--context is {context}, and {quoted(model.model)} takes at most {model.max_model_len} tokens. "
             f"Use --context {model.max_model_len} or less."
         ) from None
+
+
+def _not_a_flag(path: str) -> str:
+    return f"./{path}" if path.startswith("-") else path
 
 
 def _name_of(types: CacheTypes) -> str:
