@@ -1,4 +1,5 @@
 import json
+import shlex
 import subprocess
 import sys
 
@@ -69,6 +70,25 @@ def test_json_has_the_promised_fields(mixedq, model):
     assert a100["kv_cache_tokens"] == pytest.approx(a100["kv_cache_bytes"] / (6 * 2 * 2 * 32 * 2), abs=128)
 
 
+def test_a_deployment_that_fits_gets_its_memory_and_its_serve_line(mixedq, model):
+    recipe = "{kv_cache: {\n  default: int8_per_token_head,\n  0-1: none}}"
+    code, out, _ = mixedq("explain", model, "--recipe", recipe, "--gpu", "RTX 4090", "--context", 512, "--users", 16)
+    assert code == 0 and "KV cache: {default: int8_per_token_head, 0-1: none}" in out
+    assert "It fits: 16 users at 512 tokens on RTX 4090. There is room for" in out
+    assert "assumed; set with --overhead" in out
+    words = shlex.split(next(line for line in out.splitlines() if "vllm serve" in line))
+    assert words[2] == model and json.loads(words[6]) == {"kv_cache": {"default": "int8_per_token_head", "0-1": "none"}}
+
+
+def test_a_deployment_that_does_not_fit_gets_the_nearest(mixedq, model):
+    flags = "--gpu", "cpu:8MiB", "--max-model-len", 512, "--users", 16, "--overhead", 0, "--json"
+    report = json.loads(mixedq("explain", model, *flags)[1])
+    found = report["deployment"]
+    assert (found["fits"], found["serve"], found["weight_bytes"]) == (False, None, report["total_bytes"])
+    assert found["max_users"] == (8 * 2**20 - report["total_bytes"] - 64 * 1536) // (512 * 1536)
+    assert found["nearest"][0] == f"--gpu cpu:8MiB --context 512 --users {found['max_users']} --overhead 0B"
+
+
 def test_one_layer_says_which_rule_won_and_why(mixedq, model):
     _, out, _ = mixedq("explain", model, "--recipe", f"{model}/recipe.yaml", "--layer", Q.replace("q_", "v_"))
     assert r"'+:.*\.v_proj' (" in out and "line 4, at dynamic" in out and "is the first rule to match" in out
@@ -109,6 +129,11 @@ def test_named_layers_need_only_a_config_and_import_no_torch(tmp_path):
     [
         (["--recipe", "nowhere.yaml"], "cannot read nowhere.yaml"),
         (["--target", "sm60"], "unknown target 'sm60'"),
+        (["--gpu", "h1000"], "unknown card 'h1000'. Did you mean h100"),
+        (["--gpu", "h100", "--context", "513"], "takes at most 512 tokens"),
+        (["--gpu", "h100", "--context", "8", "--layer", Q], "--layer builds no model"),
+        (["--users", "8"], "--users needs --gpu"),
+        (["--expert-parallel"], "has none"),
         (["--tp", "0"], "must be at least 1"),
         (["--tp", "3"], "3 ranks cannot share"),
         (["--recipe", "{strict: true}", "--target", "sm80"], "`strict` forbids"),

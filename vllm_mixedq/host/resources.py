@@ -1,18 +1,19 @@
 """A worker's share of the machine: threads and KV-cache memory."""
 
 import os
-from collections.abc import Collection
 
 import psutil
 import torch
 from vllm.config import VllmConfig
 from vllm.utils.cpu_resource_utils import get_cgroup_memory_limit
 from vllm.utils.torch_utils import available_cpu_count
+from vllm.v1.core.kv_cache_config_builder import get_kv_cache_config_builder
+from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 
 from vllm_mixedq.errors import MixedqError
+from vllm_mixedq.utils.sizes import GIB
 
-GIB = 1 << 30
 # The default cache holds this many requests of full length, if they fit in this many bytes.
 DEFAULT_CACHE_REQUESTS = 16
 DEFAULT_CACHE_BYTES = GIB
@@ -26,7 +27,7 @@ def thread_count(config: VllmConfig) -> int:
     return max(1, cores // _local_ranks(config))
 
 
-def kv_cache_bytes(config: VllmConfig, layers: Collection[KVCacheLayerConfig]) -> int:
+def kv_cache_bytes(config: VllmConfig, layers: dict[str, KVCacheLayerConfig]) -> int:
     """Return the size of one rank's KV cache: what the user asked for, or else a modest default."""
     free = _free_memory() // _local_ranks(config)
     asked = _asked_cache_bytes(config)
@@ -58,12 +59,16 @@ def _asked_cache_bytes(config: VllmConfig) -> int | None:
     return None
 
 
-def _default_cache_bytes(config: VllmConfig, layers: Collection[KVCacheLayerConfig]) -> int:
-    # The extra page is the null block, which vLLM keeps back.
-    sizes = [layer.max_memory_usage_bytes(config) + layer.spec.page_size_bytes for layer in layers]
-    one_request = sum(sizes)
-    if any(layer != next(iter(layers)) for layer in layers):
-        # vLLM pads layers of different kinds into groups of equal size.
+def _default_cache_bytes(config: VllmConfig, layers: dict[str, KVCacheLayerConfig]) -> int:
+    if not layers:
+        return 0
+    groups = get_global_kv_cache_groups(config, [layers])
+    one_block = get_kv_cache_config_builder(config).get_kv_cache_config_from_groups(config, groups, 1)
+    # The extra block is the null block, which vLLM keeps back.
+    num_blocks = 1 + sum(group.max_allocated_blocks_per_request(config) for group in groups)
+    one_request = num_blocks * one_block.kv_cache_tensors[0].size
+    if config.parallel_config.pipeline_parallel_size > 1 and len(groups) > 1:
+        # vLLM groups the layers of all stages together, which can pad this one's further.
         one_request = one_request * 3 // 2
     return max(one_request, min(DEFAULT_CACHE_REQUESTS * one_request, DEFAULT_CACHE_BYTES))
 

@@ -46,7 +46,7 @@ class HostWorker(Worker):
         gc.freeze()
 
     def determine_available_memory(self) -> int:
-        return resources.kv_cache_bytes(self.vllm_config, self.model_runner.get_kv_cache_layer_configs().values())
+        return resources.kv_cache_bytes(self.vllm_config, self.model_runner.get_kv_cache_layer_configs())
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         super().initialize_from_config(kv_cache_config)

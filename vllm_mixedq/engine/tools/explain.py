@@ -12,7 +12,7 @@ from vllm_mixedq.engine.tools.report import Explanation, LayerReport
 from vllm_mixedq.engine.tools.speed import with_speeds, workload_from_headers
 from vllm_mixedq.errors import MixedqError, did_you_mean, printable
 from vllm_mixedq.recipes.costs import CostModel
-from vllm_mixedq.recipes.parsing import RecipeSource, load_recipe
+from vllm_mixedq.recipes.parsing import RecipeSource, load_recipe, open_document
 from vllm_mixedq.recipes.plans import LayerPlan, ShardPlan
 from vllm_mixedq.recipes.resolver import Resolver
 from vllm_mixedq.schemes.deployment import read_deployment, read_target
@@ -91,7 +91,9 @@ def _as_argument(recipe: RecipeSource) -> str | None:
     """Return a recipe as `--hf-overrides.mixedq` takes it."""
     if recipe is None:
         return None
-    return os.fspath(recipe) if isinstance(recipe, str | os.PathLike) else json.dumps(recipe, default=dict)
+    if isinstance(recipe, os.PathLike) or (isinstance(recipe, str) and "\n" not in recipe):
+        return os.fspath(recipe)
+    return json.dumps(open_document(recipe, "the inline recipe").data, default=dict)
 
 
 def _explain_named(resolver: Resolver, names: Sequence[str], tp: int) -> Explanation:

@@ -111,6 +111,7 @@ class MemoryPart:
 
 def format_parts(parts: Sequence[MemoryPart]) -> list[str]:
     """Return the table of a rank's memory."""
+    parts = [part for part in parts if part.bytes]
     rows = [("missing" if part.bytes < 0 else part.name, format_bytes(abs(part.bytes))) for part in parts]
     notes = [f"  assumed; set with {part.flag}" if part.is_assumed else "" for part in parts]
     table = (f"  {line}{note}" for line, note in zip(format_table(rows, num_right_aligned=1), notes, strict=True))

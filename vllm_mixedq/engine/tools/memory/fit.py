@@ -42,7 +42,7 @@ class Fit:
         return dataclasses.asdict(self)
 
     def lines(self) -> list[str]:
-        plan = f"about {self.bits:.1f} bits a weight and the KV cache in {self.kv_cache}"
+        plan = f"about {self.bits:.3g} bits a weight and the KV cache in {self.kv_cache}"
         if self.fits:
             verdict = f"It fits: {self.deployment}, with {plan}."
         else:
@@ -50,7 +50,7 @@ class Fit:
             verdict = f"It does not fit: {self.deployment}. Even with {plan}, {missing} is missing."
         rows = [("KV cache", "its size", "bits a weight", "room beside the smallest weights")]
         for option in self.options:
-            bits = f"{option.bits:.1f}" if option.fits else "does not fit"
+            bits = f"{option.bits:.2f}" if option.fits else "does not fit"
             room = str(Capacity(option.max_users, option.max_tokens))
             rows.append((option.kv_cache, format_bytes(option.kv_cache_bytes), bits, room))
         lines = [

@@ -1,7 +1,6 @@
 """Where one rank's memory goes in a deployment, from a model's config alone."""
 
 import bisect
-import functools
 import os
 import shlex
 from collections.abc import Callable, Iterator, Mapping
@@ -23,7 +22,7 @@ from vllm_mixedq.errors import MixedqError, RecipeError, quoted
 from vllm_mixedq.recipes.parsing import RecipeSource, load_recipe
 from vllm_mixedq.recipes.recipe import Recipe
 from vllm_mixedq.recipes.resolver import Resolver
-from vllm_mixedq.schemes.cards import NAMED_CARDS
+from vllm_mixedq.schemes.cards import CARDS
 from vllm_mixedq.schemes.deployment import Deployment
 from vllm_mixedq.schemes.kv_cache import CACHE_TYPES, NONE, cache_bits, cache_menus, why_not_mixed
 from vllm_mixedq.schemes.targets import CPU, gpu
@@ -34,6 +33,10 @@ CacheTypes = Mapping[int, str]
 
 _MAX_SUGGESTED_RANKS = 16
 _CONTEXT_STEP = 256
+_LEAST_GROWTH = 1.1
+_FIRST_SM_WITH_FP8 = 89
+# GB10 is a whole computer, and no card to move to.
+_SM_WITH_SHARED_MEMORY = 121
 # Past this, more bits in the weights gain less than they do in the cache.
 _AMPLE_BITS = 8
 
@@ -242,24 +245,25 @@ class MemoryModel:
 
     def _on_more_ranks(self, weight_bytes: int, types: CacheTypes | None) -> Deployment | None:
         asked = self.deployment
-        size_of = functools.partial(Weights.bytes_at, bits=self.weights.bits_within(weight_bytes))
-        for tp in range(2 * asked.tp, 0 if asked.target == CPU else _MAX_SUGGESTED_RANKS + 1, asked.tp):
-            # Only powers of two are tried, and only those that would hold perfectly divided weights.
-            if (tp // asked.tp).bit_count() > 1 or weight_bytes * asked.tp // tp > self.room:
+        bits = self.weights.bits_within(weight_bytes)
+        for tp in (2 * asked.tp, 4 * asked.tp, 8 * asked.tp, 16 * asked.tp) if asked.target != CPU else ():
+            # Building takes seconds, so it is left out where even evenly divided weights would not fit.
+            if tp > _MAX_SUGGESTED_RANKS or weight_bytes * asked.tp // tp > self.room:
                 continue
             try:
                 other = MemoryModel(self._meta.rebuilt(tp=tp), replace(asked, tp=tp))
+                if other._holds(weight_bytes * other.weights.bytes_at(bits) // self.weights.bytes_at(bits), types):
+                    return other.deployment
             except MixedqError:  # the model's layers do not divide
-                return None
-            if other._holds(weight_bytes * size_of(other.weights) // size_of(self.weights), types):
-                return other.deployment
+                break
         return None
 
     def _larger_cards(self) -> Iterator[Deployment]:
-        """Yield the deployment on each larger card that is no older, the smallest first."""
+        """Yield the deployment on each larger common card that is not much older, the smallest first."""
         asked = self.deployment
-        for card in sorted(NAMED_CARDS, key=lambda card: round(card.gibibytes / 8)) if asked.target.sm else ():
-            if card.gibibytes * GIB > asked.memory_bytes and card.sm >= min(asked.target.sm, 89):
+        for card in sorted(CARDS, key=lambda card: card.gibibytes) if asked.target.sm else ():
+            is_larger = card.gibibytes * GIB > asked.memory_bytes * _LEAST_GROWTH
+            if is_larger and min(asked.target.sm, _FIRST_SM_WITH_FP8) <= card.sm != _SM_WITH_SHARED_MEMORY:
                 yield replace(asked, card=card.name, target=gpu(card.sm), memory_bytes=int(card.gibibytes * GIB))
 
     def _with_enough_memory(self, weight_bytes: int, types: CacheTypes | None) -> Deployment:
@@ -276,7 +280,9 @@ def _loaded(recipe: RecipeSource | Recipe) -> Recipe:
 def _check_context(config: VllmConfig, context: int) -> None:
     model = config.model_config
     try:
-        model.get_and_verify_max_len(context)
+        if context > model.max_model_len:
+            # vLLM takes any length where the config gives none.
+            model.get_and_verify_max_len(context)
     except ValueError:
         raise MixedqError(
             f"--context is {context}, and {quoted(model.model)} takes at most {model.max_model_len} tokens. "
