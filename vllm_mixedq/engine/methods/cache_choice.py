@@ -80,7 +80,7 @@ def settle_cache(
     if recipe.target and (reason := why_not_mixed(types.values(), recipe.target, attention_traits(model, checkpoint))):
         logger.warning("mixedq: the recipe runs here, but not on its target: %s.", reason)
     if not _type_of_architecture(model, settings.config):
-        settings.config.cache_dtype = _engine_type(set(types.values()), model, checkpoint)  # type: ignore[assignment]
+        settings.config.cache_dtype = _engine_type(set(types.values()), model, checkpoint)
     return types
 
 
