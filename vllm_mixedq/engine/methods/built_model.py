@@ -165,10 +165,12 @@ def _plan_embeddings_with_no_config(build: ModelBuild, paths: ModulePaths) -> No
 
 def _add_head_that_the_model_lacks(build: ModelBuild, model: nn.Module, paths: ModulePaths) -> None:
     """Give a quantized head on disk a layer, in a model that multiplies by its embedding, as Gemma 2 does."""
+    if build.is_draft:
+        return
     head_name, table_name = (build.naming.names_of(name)[0] for name in ("lm_head", "model.embed_tokens"))
     is_quantized = why_not_16_bit(head_name, build.tensors.tensors_of(head_name) or {})
     generates = build.kernels.config.model_config.runner_type == "generate" and get_pp_group().is_last_rank
-    if not is_quantized or not generates or build.is_draft or any(isinstance(one, ParallelLMHead) for one in paths):
+    if not is_quantized or not generates or any(isinstance(one, ParallelLMHead) for one in paths):
         return
     for table in paths:
         if isinstance(table, VocabParallelEmbedding) and table_name in plans_of(table)[0].layer.shards[0].names:
