@@ -109,7 +109,7 @@ def _totals(explanation: Explanation) -> list[str]:
     cache = explanation.kv_cache
     if isinstance(cache, dict):
         cache = "{" + ", ".join(f"{layers}: {name}" for layers, name in cache.items()) + "}"
-    if cache != "none" or explanation.deployment:
+    if cache and (cache != "none" or explanation.deployment):
         lines.append(f"KV cache: {'16 bits' if cache == 'none' else cache}")
     if explanation.cards and not explanation.deployment:
         rows = [

@@ -33,6 +33,7 @@ def explain_model(meta: MetaModel, deployment: Deployment | None, recipe_argumen
     weights, types = memory.weights, memory.cache_types(build.notes.append)
     layers = [LayerReport.of(part.plan, part.shards, part.plan.layer.name, part.bytes) for part in weights.parts]
     cards, card_warnings = _cards(memory, types)
+    serve_line = memory.serve_line(meta.name, recipe_argument, types) if deployment else ""
     unused = resolver.usage.unused()
     given_up = kernels_given_up(build.plans.values(), build.machine)
     explanation = Explanation(
@@ -44,9 +45,8 @@ def explain_model(meta: MetaModel, deployment: Deployment | None, recipe_argumen
         unused_rules=[entry.rule.text for entry in unused],
         warnings=[*map(str, unused), *dict.fromkeys(build.notes), *resolver.warnings(), *given_up, *card_warnings],
         cards=cards,
-        kv_cache=cache_setting(types),
-        deployment=deployment
-        and _deployment_report(memory, types, memory.serve_line(meta.name, recipe_argument, types)),
+        kv_cache=cache_setting(types) if types else None,
+        deployment=_deployment_report(memory, types, serve_line) if deployment else None,
     )
     costs = CostModel(build.machine, resolver.recipe.autotune, measurements=_measurements(build))
     return with_speeds(explanation, list(map(_workload, weights.parts)), costs)

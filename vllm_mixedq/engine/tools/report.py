@@ -158,7 +158,7 @@ class Explanation:
     """Of all the layers together over 16 bits, as is the next."""
     estimated_prefill_speedup: float | None = None
     kv_cache: str | dict[str, str] | None = None
-    """The layers' cache types, as a recipe would write them."""
+    """The layers' cache types, as a recipe would write them. None if no layer's can be chosen."""
     deployment: DeploymentReport | None = None
 
     def to_dict(self) -> dict[str, Any]:

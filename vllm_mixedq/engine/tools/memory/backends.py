@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 from vllm.v1.kv_cache_interface import DS_MLA_STATE_CONTENT_BYTES, AttentionSpec, KVCacheLayout, KVQuantMode
@@ -21,11 +21,19 @@ class _TargetBackend(AttentionBackend):
     layouts: ClassVar[tuple[KVCacheLayout, ...] | None]
 
     @classmethod
-    def get_name(cls) -> str:  # type: ignore[override]
+    def get_name(cls) -> str:
         return cls.__name__
 
+    @staticmethod
+    def get_impl_cls() -> NoReturn:
+        raise TypeError("this backend only sizes pages")
+
+    @staticmethod
+    def get_builder_cls() -> NoReturn:
+        raise TypeError("this backend only sizes pages")
+
     @classmethod
-    def get_supported_kernel_block_sizes(cls, kv_cache_spec: Any = None) -> list[int | MultipleOf]:  # type: ignore[override]
+    def get_supported_kernel_block_sizes(cls, kv_cache_spec: Any = None) -> list[int | MultipleOf]:
         return [MultipleOf(cls.smallest_block)]
 
     @classmethod

@@ -134,7 +134,7 @@ class CacheModel:
         config.scheduler_config.async_scheduling = deployment.target != CPU
         cache = config.cache_config
         if types:
-            cache.cache_dtype = vllm_name(types[0] if len(set(types)) == 1 else NONE)  # type: ignore[assignment]
+            cache.cache_dtype = vllm_name(types[0] if len(set(types)) == 1 else NONE)
         if cache.mamba_block_size is not None and not cache.enable_prefix_caching:
             cache.mamba_block_size = deployment.context
         by_layer = dict(zip(self.layers, types, strict=True))

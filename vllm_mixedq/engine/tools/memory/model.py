@@ -209,7 +209,8 @@ class MemoryModel:
         if not fewer and not shorter and asked.users > 1:
             alone = _largest(contexts, lambda context: fits(replace(asked, users=1, context=context)))
             found.append(alone and replace(asked, users=1, context=alone))
-        found += [self._on_more_ranks(least_weight_bytes, types), next(filter(fits, self._larger_cards()), None)]
+        larger = next((one for one in self._larger_cards() if fits(one)), None)
+        found += [self._on_more_ranks(least_weight_bytes, types), larger]
         if asked.target == CPU or not any(found):
             found.append(self._with_enough_memory(least_weight_bytes, types))
         return [deployment.flags() for deployment in found if deployment]
@@ -223,7 +224,7 @@ class MemoryModel:
 
     def _cache_choices(self) -> dict[str, dict[int, str]]:
         """Return, by name, each way to give one type to the layers whose type the recipe leaves open."""
-        recipe, choices = self._meta.resolver.recipe, {}
+        recipe, choices = self._meta.resolver.recipe, dict[str, dict[int, str]]()
         if recipe.kv_cache:
             self._meta.resolver.cache_types(self._num_layers, self.cache_layers)
         for name in CACHE_TYPES:
@@ -295,7 +296,7 @@ def _not_a_flag(path: str) -> str:
 
 
 def _name_of(types: CacheTypes) -> str:
-    return " and ".join(name for name in CACHE_TYPES if name in types.values()) or NONE
+    return " and ".join(name for name in CACHE_TYPES if name in types.values()) or "its own type"
 
 
 def _largest(values: range, fits: Callable[[int], bool]) -> int | None:
