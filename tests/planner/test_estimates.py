@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 
+from tests.benchmarks.test_benchmarks import results
 from tests.support.popular import ARCHITECTURES, write_popular
 from vllm_mixedq.planner.data.sample_size import SampleSize
 from vllm_mixedq.planner.data.samples import load_samples
@@ -97,3 +98,10 @@ def test_an_estimate_says_that_it_is_one(seconds, words):
     assert estimate.lines() == [
         f"estimate: about {words}, and at its peak 20.00 GiB on a GPU and 1.50 GiB on the host, with --memory full"
     ]
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_estimates_runs(tmp_path):
+    (row,) = results(tmp_path, "run_estimates.py", "--only", "^1x experts: plan")["runs"]
+    assert row["announced_mib"] > 0 < row["peak_mib"]
+    assert row["cpu_seconds"] < row["whole_cpu_seconds"]
