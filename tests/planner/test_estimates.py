@@ -17,7 +17,7 @@ from vllm_mixedq.planner.model.files import ModelFiles
 from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.planner.model.memory import FreeMemory
 from vllm_mixedq.planner.scoring.estimate import estimate_plan, scoring_needs
-from vllm_mixedq.planner.scoring.scores import WeightChange
+from vllm_mixedq.planner.scoring.scores import CacheChange, WeightChange, cache_unit
 from vllm_mixedq.recipes.parsing import load_recipe
 from vllm_mixedq.schemes.names import parse_weight
 from vllm_mixedq.schemes.targets import gpu
@@ -59,6 +59,15 @@ def test_writing_text_counts_until_it_is_cached(dense, tmp_path, monkeypatch):
     assert "writes its own text" in before.lines()[1]
     load_samples(model, None, SIZE)
     assert of_quantize(model, is_gptq=True, has_data=False).seconds == with_data.seconds
+
+
+def test_a_second_sweep_for_the_kv_cache_counts(dense):
+    model = Model(dense)
+    once, twice = (
+        estimate_plan(model, {cache_unit(0): changes}, SIZE, mode="full", has_data=True).seconds
+        for changes in ([CacheChange("fp8")], [CacheChange("fp8"), CacheChange("fp8", 8)])
+    )
+    assert 1.2 * once < twice < 2 * once
 
 
 def test_tokenizing_a_long_text_counts(dense, tmp_path):

@@ -10,7 +10,7 @@ from vllm_mixedq.planner.model.costs.estimate import RunEstimate
 from vllm_mixedq.planner.model.costs.shapes import LayerShape, ModelShape, UnitShape
 from vllm_mixedq.planner.model.costs.work import Step, Work
 from vllm_mixedq.planner.model.layerwise import Model
-from vllm_mixedq.planner.scoring.scores import Change, InputChange, ScoreRequests, WeightChange
+from vllm_mixedq.planner.scoring.scores import CacheChange, Change, InputChange, ScoreRequests, WeightChange, cache_unit
 from vllm_mixedq.planner.scoring.sensitivity import _SIGNED_SUMS, SAMPLED_ROWS
 from vllm_mixedq.planner.scoring.vocabulary import _MAX_POSITIONS
 
@@ -32,7 +32,12 @@ def estimate_plan(
         return _estimate_data_free(model, shape, requests)
     needs, free = scoring_needs(model, requests, size, shape), memory.free_memory(model.device)
     placement = memory.choose_placement(mode, needs, free, model.device.type)
-    work = _sweep_work(shape, requests, size, placement.mode)
+    work = Work()
+    _add_sweep(work, shape, requests, size, placement.mode)
+    # A KV cache type that is scored on the start of each sample takes a sweep of its own.
+    for length in {c.length for changes in requests.values() for c in changes if isinstance(c, CacheChange)}:
+        if length:
+            _add_sweep(work, shape, {}, size._replace(seq_length=length), placement.mode)
     text = text_cost(model, shape, size, has_data=has_data, data=data)
     return run_estimate(model, text, work, needs.peaks(placement, has_gpu), placement.mode)
 
@@ -90,8 +95,8 @@ def _predicting_bytes(unit: UnitShape, changes: Sequence[Change], size: SampleSi
     return int(4 * values)
 
 
-def _sweep_work(shape: ModelShape, requests: ScoreRequests, size: SampleSize, mode: str) -> Work:
-    work, num_tokens = Work(), size.num_samples * size.seq_length
+def _add_sweep(work: Work, shape: ModelShape, requests: ScoreRequests, size: SampleSize, mode: str) -> None:
+    num_tokens = size.num_samples * size.seq_length
     num_batches = -(-num_tokens // memory.TOKENS_PER_BATCH)
     is_resident = mode in ("full", "multi_gpu")
     for layer in (shape.outside, *shape.layers):
@@ -105,13 +110,13 @@ def _sweep_work(shape: ModelShape, requests: ScoreRequests, size: SampleSize, mo
         work[Step.ELEMENTWISE] += min(num_tokens, _MAX_POSITIONS) * unit.rows * 9 / len(shape.outside.units)
     if mode == "offload":
         work[Step.DISK] += 2 * 4 * num_tokens * shape.hidden_size * len(shape.layers)
-    lowest = next((layer.layer_idx or 0 for layer in shape.layers if _asked(layer, requests)), 0)
+    traced = (n for n, layer in enumerate(shape.layers) if _asked(layer, requests) or cache_unit(n) in requests)
+    lowest = 0 if _asked(shape.outside, requests) else next(traced, 0)
     for layer_idx, layer in enumerate(shape.layers):
         # A layer that is traced runs forward again, and then backward.
         work.add_passes(layer, size.seq_length, num_tokens, num_batches, 3.2 if layer_idx >= lowest else 1)
         for unit in _asked(layer, requests):
             _add_predicting(work, unit, requests[unit.unit.name], num_tokens, num_batches)
-    return work
 
 
 def _asked(layer: LayerShape, requests: ScoreRequests) -> list[UnitShape]:
@@ -131,7 +136,7 @@ def _add_predicting(work: Work, unit: UnitShape, changes: Sequence[Change], num_
             work[Step.CALL] += 30 * num_batches * unit.num_groups
         else:
             work[Step.ELEMENTWISE] += SAMPLED_ROWS * _SIGNED_SUMS * cols / 8
-            if change.rounding == "gptq":
+            if _is_for_gptq([change]):
                 work[Step.FLOAT32_MATMUL] += 2 * max(SAMPLED_ROWS, 8 * _sampled_groups(unit)) * cols**2
     if _is_for_gptq(changes):
         groups = _sampled_groups(unit)
