@@ -11,7 +11,7 @@ from tests.support.models import random_token_ids
 from tests.support.popular import auto_class
 from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.recipes.parsing import load_recipe
-from vllm_mixedq.schemes.targets import gpu
+from vllm_mixedq.schemes.targets import CPU
 
 # Transformers decodes some types in bfloat16. Rounding to 4 bits moves these models' logits by 0.1 or more.
 _LOGITS_TOLERANCE = 0.03
@@ -24,7 +24,7 @@ SERVED_TOLERANCE = 0.015
 def planner_logits(folder, token_ids):
     """The logits of a checkpoint as `mixedq eval` computes them, with 16-bit activations."""
     model = Model(folder)
-    model.plans = model.resolve(model.resolver(load_recipe({"weight": "stored", "input": "none"}), gpu(90)))
+    model.plans = model.resolve(model.resolver(load_recipe({"weight": "stored", "input": "none"}), CPU))
     model.load_all()
     return model.network(input_ids=torch.tensor([token_ids])).logits[0]
 

@@ -123,6 +123,8 @@ def _stand_in_for_jit_libraries(sm):
     )
     flashinfer.shuffle_matrix_a = flashinfer.shuffle_matrix_sf_a = lambda matrix, *_, **__: matrix.clone()
     flashinfer.fused_moe.cutlass_fused_moe = lambda *_, **__: None
+    for what in ("weights", "scales"):
+        setattr(flashinfer.fused_moe, f"interleave_moe_{what}_for_sm90_mixed_gemm", lambda tensor, *_: tensor.clone())
 
     def trtllm_moe(*_, hidden_states, output=None, **__):
         return torch.empty_like(hidden_states, dtype=torch.bfloat16) if output is None else output

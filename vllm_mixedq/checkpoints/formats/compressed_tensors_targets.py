@@ -84,7 +84,7 @@ def _without_root(name: str, roots: Sequence[str]) -> str:
 
 def _patterns_within_layer(paths: Mapping[str, Group]) -> dict[str, Group]:
     """Return patterns that cover one decoder layer's modules, which are given by their paths within it."""
-    paths = {**_absent_shards(paths), **paths}
+    paths = {**_fused_and_absent(paths), **paths}
     groups_by_ending: dict[str, set[Group]] = defaultdict(set)
     for path, group in paths.items():
         for ending in _endings(path):
@@ -105,13 +105,16 @@ def _patterns_within_layer(paths: Mapping[str, Group]) -> dict[str, Group]:
     return patterns
 
 
-def _absent_shards(paths: Mapping[str, Group]) -> dict[str, Group]:
-    """Return the shards that vLLM looks up and a checkpoint may lack, as Gemma 4's does V where it equals K."""
-    absent = {}
-    for path, group in paths.items():
-        shards = next((shards for shards in USUAL_FUSIONS.values() if path.endswith(f".{shards[0]}")), ())
-        absent |= {sibling(path, shard): group for shard in shards}
-    return absent
+def _fused_and_absent(paths: Mapping[str, Group]) -> dict[str, Group]:
+    """Return the other paths that vLLM looks up: of fused layers, and of shards that a checkpoint lacks.
+
+    Gemma 4 stores no V where it equals K, and an MTP draft does not know which shards its fused layers have.
+    """
+    more = {}
+    for (path, group), (fused, shards) in itertools.product(paths.items(), USUAL_FUSIONS.items()):
+        if path.endswith(f".{shards[0]}") and all(paths.get(sibling(path, one), group) == group for one in shards):
+            more |= {sibling(path, leaf): group for leaf in (*shards, fused)}
+    return more
 
 
 def _endings(path: str) -> list[str]:

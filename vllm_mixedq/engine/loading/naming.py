@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _TENSOR = ".weight"
 _TABLE_OUTSIDE_LAYERS = re.compile(r"(?!.*\.\d+\.).*(embed|head)\w*")
 _EXPERTS = re.compile(r"(?P<layer>.*\.\d+\.)(?P<block>\w+)(?P<rest>\.experts(\..*)?)")
+_EMBEDDING_OF_A_LAYER = re.compile(r"(?P<root>.*)\.layers\.\d+(?P<leaf>\.embed_tokens)")
 _DRAFT_ROOT = re.compile(r"\.(?=mtp)")
 
 
@@ -50,6 +51,9 @@ class CheckpointNames:
         for module in self._tensors.modules:
             for root in _DRAFT_ROOT.finditer(module):
                 self._on_disk.setdefault(module[root.end() :], module)
+            # DeepSeek's draft loads its layer's copy of the embedding, whatever the target's is stored as.
+            if match := _EMBEDDING_OF_A_LAYER.fullmatch(module):
+                self._on_disk.setdefault(match["root"] + match["leaf"], module)
 
     def add_mapper(self, mapper: WeightsMapper) -> None:
         """Add a model's `WeightsMapper`. The outermost model's is added first, and takes precedence."""

@@ -49,10 +49,10 @@ def _is_only_table(model: Model) -> bool:
 
 
 def _outside_the_plans(model: Model, plans: MatrixPlans) -> list[ct_writer.ExportedModule]:
-    """Return the source's other matrices, such as routers and a vision tower's, which no target may match."""
-    planned = {name for matrix in plans for name in (matrix.name, matrix.source.module)}
+    """Return the source's other matrices, such as routers, stacks and a tower's, which no target may match."""
+    planned = {matrix.name for matrix in plans}
     return [
-        ct_writer.ExportedModule(name, None, None, weight.shape[1])
+        ct_writer.ExportedModule(name, None, None, weight.shape[-1])
         for name, tensors in model.files.checkpoint.tensors.modules.items()
-        if name not in planned and (weight := tensors.get("weight")) and len(weight.shape) == 2
+        if name not in planned and (weight := tensors.get("weight")) and len(weight.shape) in (2, 3)
     ]
