@@ -35,8 +35,10 @@ def why_transformers_fails(folder):
     token_ids = random_token_ids(48)
     expected = planner_logits(folder, token_ids)
     try:
-        loader = auto_class(AutoConfig.from_pretrained(folder))
-        model, report = loader.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+        config = AutoConfig.from_pretrained(folder)
+        # It decodes types with byte scales into bfloat16, whatever the model's type is.
+        dtype = torch.bfloat16 if "scale_dtype" in str(config.quantization_config) else torch.float32
+        model, report = auto_class(config).from_pretrained(folder, dtype=dtype, output_loading_info=True)
         if report["missing_keys"]:
             return f"it makes up {sorted(report['missing_keys'])[:3]}"
         for module in model.modules():

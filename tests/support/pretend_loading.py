@@ -82,7 +82,7 @@ def _reading_real_tensors():
     def tensors(_, source):
         for path in sorted(Path(source.model_or_path).glob("*.safetensors")):
             with unset_fake_temporarily(), torch.device("cpu"):
-                real = load_file(path)
+                real = dict(sorted(load_file(path).items()))  # the order in which vLLM reads them
             yield from ((source.prefix + name, torch.empty(t.shape, dtype=t.dtype)) for name, t in real.items())
 
     def real_type(value):

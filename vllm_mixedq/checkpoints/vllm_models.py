@@ -21,6 +21,10 @@ KEEP_A_16_BIT_HEAD = frozenset(
 """These build their head with no quantization config, or always use the embedding for it."""
 INTERLEAVE_THEIR_EXPERTS = frozenset({"gpt_oss"})
 """These read an expert's gate and up only as one tensor, with their rows alternating."""
+READ_ALL_EXPERTS_ALIKE = frozenset({"llama4_text"})
+"""Once these have read a layer's experts from stacks, they read no other layer's one by one."""
+DO_NOT_REPORT_EXPERTS = frozenset({"granitemoehybrid"})
+"""These leave experts that they read one by one out of their list of loaded parameters."""
 
 
 def prefix_of(config: Any, name: str) -> str | None:

@@ -26,6 +26,7 @@ SPLIT_EXPERTS = {
         ("llama4", "int4_g32_zp"),
         pytest.param("gpt_oss", SPLIT_EXPERTS, marks=slow),
         pytest.param("llama4", "fp8_block", marks=slow),
+        pytest.param("llama4", {"weight": "int4_g64", "ignore": ["layers.0"]}, marks=slow),
         pytest.param("bloom", "int3_g32_zp", marks=slow),
         pytest.param("qwen3_5", TABLES, marks=slow),
         pytest.param("gemma2", {"weight": "none", "dynamic": {"+:lm_head": "int4_g32"}}, marks=slow),

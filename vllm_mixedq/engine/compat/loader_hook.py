@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 
 from torch import nn
 from vllm.config import ModelConfig
+from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
+from vllm_mixedq.checkpoints.vllm_models import DO_NOT_REPORT_EXPERTS
 from vllm_mixedq.engine.compat import call_stack
 from vllm_mixedq.engine.compat.releases import TESTED, installed_version
 from vllm_mixedq.errors import UnsupportedError
@@ -89,9 +91,11 @@ def _with_other_names(model: nn.Module, names: set[str]) -> set[str]:
     loaded = {id(parameters[name]) for name in names & parameters.keys()}
     # Our placeholders hold nothing, and their layers name any tensor that is missing. Some models do not report them.
     loaded |= {id(parameter) for parameter in parameters.values() if hasattr(parameter, "is_placeholder")}
+    omits_experts = getattr(getattr(model, "config", None), "model_type", None) in DO_NOT_REPORT_EXPERTS
     for module in model.modules():
         # Stock's methods make parameters that a sound checkpoint can lack. Its headers have been checked instead.
         is_handed_over = any(plan.why_stock for plan in getattr(getattr(module, "quant_method", None), "plans", ()))
-        if is_handed_over and not loaded.isdisjoint(own := set(map(id, module.parameters()))):
+        own = set(map(id, module.parameters())) if is_handed_over else set()
+        if not loaded.isdisjoint(own) or (omits_experts and isinstance(module, RoutedExperts)):
             loaded |= own
     return names | {name for name, parameter in parameters.items() if id(parameter) in loaded}

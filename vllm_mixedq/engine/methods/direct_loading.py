@@ -15,6 +15,7 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm_mixedq.checkpoints import roles, vllm_models
 from vllm_mixedq.checkpoints.layers import Layer
 from vllm_mixedq.checkpoints.storage import Packing, Storage
+from vllm_mixedq.engine.loading.expert_geometry import ExpertGeometry
 from vllm_mixedq.engine.methods.build import ModelBuild
 from vllm_mixedq.engine.methods.embedding import MixedqEmbeddingMethod
 from vllm_mixedq.engine.methods.linear import MixedqLinearMethod
@@ -41,6 +42,15 @@ def is_misread_by_the_model(build: ModelBuild, plan: LayerPlan) -> bool:
     )
 
 
+def are_misread_by_the_model(build: ModelBuild, plans: tuple[LayerPlan, ...], geometry: ExpertGeometry) -> bool:
+    """Say the same of a layer's experts."""
+    if geometry.interleaves_outputs:
+        return True
+    if plans[0].layer.is_stacked or _config(build).model_type not in vllm_models.READ_ALL_EXPERTS_ALIKE:
+        return False
+    return any(module.endswith(".experts") for module in build.tensors.modules)
+
+
 def load_directly(build: ModelBuild, model: nn.Module) -> None:
     """Have the model's `load_weights` see none of the tensors that we pass on ourselves, at load or on a reload."""
     receivers: Receivers = {}
@@ -49,7 +59,7 @@ def load_directly(build: ModelBuild, model: nn.Module) -> None:
             receivers |= _table_receivers(build, method)
         elif isinstance(method, MixedqLinearMethod):
             receivers |= _reordering_receivers(build, method)
-        elif isinstance(method, MixedqMoEMethod) and method.geometry.interleaves_outputs:
+        elif isinstance(method, MixedqMoEMethod) and are_misread_by_the_model(build, method.plans, method.geometry):
             receivers |= _expert_receivers(build, method)
     if not receivers:
         return
@@ -160,8 +170,9 @@ def _expert_receivers(build: ModelBuild, method: MixedqMoEMethod) -> Receivers:
                     shard_ids[place % len(shard_ids)],
                     shard.shard.expert,
                 )
-    experts = method.plans[0].shards[0].shard.name.rsplit(".", 2)[0]
-    receivers[f"{experts}.gate_up_proj_bias"] = functools.partial(_load_interleaved_bias, method)
+    if method.geometry.interleaves_outputs:
+        experts = method.plans[0].shards[0].shard.name.rsplit(".", 2)[0]
+        receivers[f"{experts}.gate_up_proj_bias"] = functools.partial(_load_interleaved_bias, method)
     return receivers
 
 

@@ -11,7 +11,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 
 from vllm_mixedq.engine.loading.expert_geometry import refuse_unusual_layout
 from vllm_mixedq.engine.methods.build import ModelBuild
-from vllm_mixedq.engine.methods.direct_loading import is_misread_by_the_model
+from vllm_mixedq.engine.methods.direct_loading import are_misread_by_the_model, is_misread_by_the_model
 from vllm_mixedq.engine.methods.embedding import MixedqEmbeddingMethod, own_plan, unquantized_embedding_method
 from vllm_mixedq.engine.methods.kv_cache import attention_method
 from vllm_mixedq.engine.methods.linear import MixedqLinearMethod
@@ -63,10 +63,11 @@ def linear_method(build: ModelBuild, layer: LinearBase, name: str) -> QuantizeMe
 
 def _experts_method(build: ModelBuild, layer: RoutedExperts, name: str) -> QuantizeMethodBase:
     plans, geometry = build.plan_experts(layer, name)
-    if all(plan.is_untouched_16_bit for plan in plans) and not geometry.interleaves_outputs:
+    is_misread = are_misread_by_the_model(build, plans, geometry)
+    if all(plan.is_untouched_16_bit for plan in plans) and not is_misread:
         return Mixedq16BitMoEMethod(build, plans, layer.moe_config)
     build.kernels.moe = layer.moe_config
-    if geometry.interleaves_outputs:
+    if is_misread:
         return MixedqMoEMethod(build, tuple(own_plan(build, plan) for plan in plans), geometry, layer.moe_config)
     method = build.handover.method_for(
         layer, plans, lambda own: MixedqMoEMethod(build, own, geometry, layer.moe_config)

@@ -22,6 +22,7 @@ Schemes = tuple[WeightScheme | None, ActivationScheme | None]
 
 _TESTED_TARGET = gpu(90)
 _USUAL_HEAD_SIZE = 128
+_DECODED_EXPERTS = (schema.FP8_TENSOR, schema.FP8_CHANNEL, schema.MXFP4)
 # Tensor parallelism splits the columns of a block's last projection, and the rows of the others, but for a few.
 _ROW_PARALLEL = re.compile(r"(^|\.)(o_proj|out_proj|down_proj|c_proj|dense|dense_4h_to_h|fc2|w2|wo|output_linear)$")
 _REPLICATED = re.compile(r"(^|\.)(fused_qkv_a_proj|q_a_proj|kv_a_proj_with_mqa|indexer\.\w+|eh_proj|per_layer_\w+)$")
@@ -135,6 +136,6 @@ def why_transformers_refuses_experts(experts: Sequence[tuple[Schemes, int]]) -> 
     for weight, input in dict.fromkeys(schemes for schemes, _ in experts):
         if weight is None:
             return "it drops 16-bit experts from a compressed-tensors checkpoint"
-        if weight not in (schema.FP8_TENSOR, schema.FP8_CHANNEL) and format_of(weight, input) != "pack-quantized":
+        if weight not in _DECODED_EXPERTS and format_of(weight, input) != "pack-quantized":
             return f"it does not decode experts in {name_of(weight)} with input {name_of(input)}"
     return None

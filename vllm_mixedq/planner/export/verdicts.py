@@ -31,8 +31,11 @@ def _head_size(model: Model) -> int:
 
 def stock_refusals(model: Model, plans: MatrixPlans, tp: int = 1) -> dict[str, str]:
     """Return the layers that stock vLLM refuses on `tp` tensor-parallel ranks, each with the reason."""
-    reasons = {name: _why_stock_refuses(model, plans, units, tp) for name, units in _layers(model.units)}
-    return {name: reason for name, its_reasons in reasons.items() if (reason := next(filter(None, its_reasons), None))}
+    return _first_reasons((name, _why_stock_refuses(model, plans, units, tp)) for name, units in _layers(model.units))
+
+
+def _first_reasons(layers: Iterable[tuple[str, Iterable[str | None]]]) -> dict[str, str]:
+    return {name: reason for name, reasons in layers if (reason := next(filter(None, reasons), None))}
 
 
 def _why_stock_refuses(model: Model, plans: MatrixPlans, units: list[Unit], tp: int) -> Iterator[str | None]:
@@ -49,6 +52,9 @@ def _why_stock_refuses(model: Model, plans: MatrixPlans, units: list[Unit], tp: 
     yield portability.why_stock_refuses_kind(weight, protection.kind if protection else None, model_type)
     if is_experts and model_type in vllm_models.INTERLEAVE_THEIR_EXPERTS:
         yield "it reads this architecture's experts only with gate and up interleaved"
+    reads_alike = is_experts and model_type in vllm_models.READ_ALL_EXPERTS_ALIKE
+    if reads_alike and any(_stays_stacked(others, plans) for _, others in _layers(model.units)):
+        yield "it reads this architecture's experts one by one only if no layer keeps its 16-bit stacks"
     matrix = first.matrices[0]
     if vllm_models.row_order(model.config, matrix.name, matrix.rows):
         has_other_tensors = format_of(weight, input) == "pack-quantized" or weight.global_scale
@@ -63,29 +69,28 @@ def _why_stock_refuses(model: Model, plans: MatrixPlans, units: list[Unit], tp: 
         )
 
 
+def _stays_stacked(units: Iterable[Unit], plans: MatrixPlans) -> bool:
+    """Say whether the export copies a layer's experts as the 16-bit stacks that they are."""
+    matrices = (matrix for unit in units for matrix in unit.matrices)
+    return all(m.source.expert is not None and not (plans[m][0].weight or plans[m][0].storage) for m in matrices)
+
+
 def transformers_refusals(model: Model, plans: MatrixPlans) -> dict[str, str]:
     """Return the layers that Transformers refuses, each with the reason. It does not read MTP layers."""
-    units = [unit for unit in model.units if not unit.is_draft]
+    layers = dict(_layers(unit for unit in model.units if not unit.is_draft))
     modules = list(model.network.modules())
     rearranged = {matrix for module in modules if isinstance(module, RearrangedRows) for matrix in module.matrices}
     # It gives these a linear layer for each projection, where it decodes other experts into 16-bit stacks.
     has_linear_experts = any(isinstance(module, PresortedExperts) for module in modules)
-    experts = [matrix for unit in units if unit.num_experts for matrix in unit.matrices]
-    is_stacked = bool(experts) and experts[0].source.expert is not None
-    for_experts = None
-    if experts and not has_linear_experts:
-        for_experts = "it reads this architecture's experts only as stacked 16-bit tensors"
-        if _stacks_experts_as_it_loads(model, experts[0]):
-            for_experts = portability.why_transformers_refuses_experts(
-                [(schemes_of(one, plans), one.cols) for one in experts]
-            )
+    stacked = {name for name, units in layers.items() if _stays_stacked(units, plans)}
+    unstacked = (unit for name, units in layers.items() if name not in stacked for unit in units)
+    experts = [matrix for unit in unstacked if unit.num_experts for matrix in unit.matrices]
+    for_experts = _why_experts_are_not_decoded(model, plans, experts) if experts else None
 
-    def why_refused(unit: Unit, matrix: Matrix, stays_stacked: bool) -> str | None:
+    def why_refused(name: str, unit: Unit, matrix: Matrix) -> str | None:
         weight, input = schemes_of(matrix, plans)
-        if unit.num_experts and stays_stacked:
-            return (
-                "it reads this architecture's experts only one by one, and not stacked" if has_linear_experts else None
-            )
+        if name in stacked:
+            return "it reads this architecture's experts only one by one, not stacked" if has_linear_experts else None
         if unit.num_experts and not has_linear_experts:
             # Their inputs are not quantized.
             return for_experts or portability.why_transformers_refuses(weight, None, matrix.cols)
@@ -94,21 +99,22 @@ def transformers_refusals(model: Model, plans: MatrixPlans) -> dict[str, str]:
         if matrix is model.embedding:
             return "it takes no quantized embedding"
         if matrix in rearranged:
-            return "it cuts or joins this tensor as it loads, which it does only in 16 bits"
+            return "it cuts or joins this tensor as it loads, which is sure to work only in 16 bits"
         is_packed = "pack-quantized" in format_of(weight, input)
-        if (matrix.source.is_transposed and not unit.num_experts) or (
-            is_packed and model.config.model_type == "falcon"
-        ):
+        if unit.is_transposed or (is_packed and model.config.model_type == "falcon"):
             return f"this architecture has its own class of linear layer, which does not take {name_of(weight)}"
         return portability.why_transformers_refuses(weight, input, matrix.cols)
 
-    found = {}
-    for name, its_units in _layers(units):
-        matrices = [(unit, matrix) for unit in its_units for matrix in unit.matrices]
-        stays_stacked = is_stacked and not any(plans[one][0].weight or plans[one][0].storage for _, one in matrices)
-        if reason := next(filter(None, (why_refused(unit, matrix, stays_stacked) for unit, matrix in matrices)), None):
-            found[name] = reason
-    return found
+    return _first_reasons(
+        (name, (why_refused(name, unit, matrix) for unit in units for matrix in unit.matrices))
+        for name, units in layers.items()
+    )
+
+
+def _why_experts_are_not_decoded(model: Model, plans: MatrixPlans, experts: list[Matrix]) -> str | None:
+    if not _stacks_experts_as_it_loads(model, experts[0]):
+        return "it reads this architecture's experts only as stacked 16-bit tensors"
+    return portability.why_transformers_refuses_experts([(schemes_of(one, plans), one.cols) for one in experts])
 
 
 def _stacks_experts_as_it_loads(model: Model, expert: Matrix) -> bool:
