@@ -61,10 +61,10 @@ def plan(options: argparse.Namespace) -> int:
     from vllm_mixedq.planner.search import run as planning
 
     arguments.require_output(options)
-    flags = arguments.given(options, "output", "plot", "json", "dry_run") | {"say": arguments.say}
+    flags = arguments.given(options, "output", "plot", "json", "dry_run")
     if options.dry_run:
         with quiet_libraries():
-            estimate = planning.plan(**flags, dry_run=True)
+            estimate = planning.plan(**flags, say=arguments.say, dry_run=True)
         print(json.dumps(estimate.to_dict(), indent=1) if options.json else "\n".join(map(printable, estimate.lines())))
         return 0
     path, picture = Path(options.output).expanduser(), options.plot
@@ -75,7 +75,7 @@ def plan(options: argparse.Namespace) -> int:
 
         require_drawable(Path(picture).expanduser(), options.force)
     with quiet_libraries():
-        result = planning.plan(**flags, dry_run=False)
+        result = planning.plan(**flags, say=arguments.say, dry_run=False)
     result.save(path, force=options.force)
     if picture is not None:
         result.plot(picture, force=options.force)

@@ -41,7 +41,9 @@ def quantize(options: argparse.Namespace) -> int:
     with quiet_libraries():
         from vllm_mixedq.planner.export import run as export
 
-        result = export.quantize(**{"output": ""} | arguments.given(options, "json"), say=arguments.say)
+        result = export.quantize(
+            **arguments.given(options, "json", "output"), output=options.output or "", say=arguments.say
+        )
     size = f"{result.bits:.3f} bits a weight, {format_bytes(result.total_bytes, unit='MiB')}"
     assert result.estimate is not None
     if options.json:

@@ -38,7 +38,7 @@ def test_samples_span_the_file(model, tmp_path, monkeypatch):
         samples_of(model, path, 1, 513)
     with pytest.raises(DataError, match="at least 1"):
         samples_of(model, path, 0, 4)
-    monkeypatch.setattr(samples, "_CHARACTERS_TO_TOKENIZE", 1)
+    monkeypatch.setattr(samples, "CHARACTERS_TO_TOKENIZE", 1)
     path.write_text("a" * 100_000 + "b" * 100_000)
     monkeypatch.setattr(samples, "_PIECE_LENGTH", 8)
     assert decode(samples_of(model, path, 2, 4)) == ["aaaa", "bbbb"]
@@ -133,7 +133,7 @@ def test_token_ids_are_used_as_they_are_within_the_vocabulary(model, tmp_path, m
         path.write_text(lines({"input_ids": [1, 2, 3]}, {"input_ids": [4, wrong]}))
         with pytest.raises(DataError, match=f"line 2: the token id {wrong} is outside the model's vocabulary"):
             samples_of(model, path, 1, 2)
-    monkeypatch.setattr(samples, "_CHARACTERS_TO_TOKENIZE", 1)
+    monkeypatch.setattr(samples, "CHARACTERS_TO_TOKENIZE", 1)
     monkeypatch.setattr(samples, "_PIECE_LENGTH", 8)
     path.write_text(lines({"input_ids": [1] * 1000 + [2] * 1000}))
     assert samples_of(model, path, 2, 4).tolist() == [[1] * 4, [2] * 4]

@@ -201,3 +201,9 @@ def test_a_model_that_does_not_fit_at_4_bits_is_refused_with_the_sizes(dense):
     assert written(model, least.host_bytes)[0].shape == (2, LENGTH)
     with pytest.raises(MixedqError, match=r"even at 4 bits.* needs \d.* and \d.* can be used.* --data"):
         written(model, least.host_bytes - 1, 3)
+
+
+def test_a_few_long_samples_are_not_written_in_a_whole_batch(dense):
+    model = Model(dense)
+    sizes = [choose_layout(model, ModelShape(model), length, PLENTY, 3).batch_size for length in (512, 2048)]
+    assert sizes == [32, 4]

@@ -48,7 +48,7 @@ def assert_same_as_whole(model):
     "name", [pytest.param(name, marks=() if name in UNUSUAL else pytest.mark.exhaustive) for name in ARCHITECTURES]
 )
 def test_the_logits_are_transformers(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(forward, "_TOKENS_PER_BATCH", 48)  # Batches must not see each other's state.
+    monkeypatch.setattr(forward, "TOKENS_PER_BATCH", 48)  # Batches must not see each other's state.
     assert_same_as_whole(Model(write_popular(tmp_path, name)))
 
 

@@ -24,7 +24,7 @@ from vllm_mixedq.utils.formatting import cause_of, counted
 
 MAX_TOKENS = 1 << 24
 # Of a longer text, evenly spaced pieces are tokenized.
-_CHARACTERS_TO_TOKENIZE = 4 << 20
+CHARACTERS_TO_TOKENIZE = 4 << 20
 _MAX_CHARACTERS_PER_TOKEN = 16
 _USUAL_CHARACTERS_PER_TOKEN = 4
 _MAX_PADDING_SHARE = 0.1
@@ -58,9 +58,9 @@ def load_samples(
             f"samples of {length} tokens are longer than the model's context. Use --max-seq-length {limit}."
         )
     if documents is None:
-        return generated_samples(model, tokenizer, size, held_out=held_out)
+        return generated_samples(model, tokenizer, size, held_out=held_out, say=say)
     name = printable(str(data))
-    budget = max(_CHARACTERS_TO_TOKENIZE, _MAX_CHARACTERS_PER_TOKEN * count * length)
+    budget = max(CHARACTERS_TO_TOKENIZE, _MAX_CHARACTERS_PER_TOKEN * count * length)
     _check_ids([one for one in documents if isinstance(one, TokenIds)], model.config.vocab_size, tokenizer, say)
     encoded = _encoded(_thinned(documents, budget), tokenizer, say)
     return _spaced_samples(encoded, start_tokens(tokenizer), size, name)

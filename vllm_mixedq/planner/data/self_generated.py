@@ -47,7 +47,7 @@ def generated_samples(
 ) -> Tensor:
     """Return `[samples, tokens]` ids that the model generated, from the cache where they are there."""
     cache, free = TextCache(model, size, held_out=held_out), memory.free_memory(model.device)
-    layout = choose_layout(model, ModelShape(model), size.seq_length, free)
+    layout = choose_layout(model, ModelShape(model), size.seq_length, free, size.num_samples)
     if found := cache.best(layout):
         precision, samples = found
         if precision is not PLAIN:

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from vllm_mixedq.planner.data.sample_size import SampleSize
-from vllm_mixedq.planner.data.samples import _CHARACTERS_TO_TOKENIZE
+from vllm_mixedq.planner.data.samples import CHARACTERS_TO_TOKENIZE
 from vllm_mixedq.planner.data.self_generated import TextCache
 from vllm_mixedq.planner.data.sources import DataSource
 from vllm_mixedq.planner.data.text_model import PLAIN, Layout, activation_type, choose_layout, is_narrowed, refusal
@@ -48,7 +48,7 @@ def text_cost(
     if has_data:
         return TextCost(kept_bytes=tokenizer, host_bytes=_tokenizing_bytes(data))
     free = memory.free_memory(model.device)
-    layout = choose_layout(model, shape, size.seq_length, free)
+    layout = choose_layout(model, shape, size.seq_length, free, size.num_samples)
     num_batches = len(range(0, size.num_samples, layout.batch_size))
     if _is_hashed(model):
         cache = TextCache(model, size, held_out=False)
@@ -97,8 +97,8 @@ def _tokenizing_bytes(data: DataSource | None) -> int:
     """Return what tokenizing a file takes. A plain text is tokenized in one piece, unless it is long enough to thin."""
     path = Path(data or "").expanduser()
     size = path.stat().st_size if os.path.isfile(path) else 0
-    is_one_piece = path.suffix in ("", ".txt", ".md", ".raw") and size <= _CHARACTERS_TO_TOKENIZE
-    return min(size, _CHARACTERS_TO_TOKENIZE) * (_ENCODING_BYTES_PER_CHARACTER if is_one_piece else 20)
+    is_one_piece = path.suffix in ("", ".txt", ".md", ".raw") and size <= CHARACTERS_TO_TOKENIZE
+    return min(size, CHARACTERS_TO_TOKENIZE) * (_ENCODING_BYTES_PER_CHARACTER if is_one_piece else 20)
 
 
 def _is_hashed(model: Model) -> bool:

@@ -24,6 +24,7 @@ from vllm_mixedq.utils.progress import with_progress
 BATCH_SIZE = 32
 """Samples are generated at most this many at a time."""
 
+_LONG_SAMPLE = 512
 _BATCH_SIZES = (BATCH_SIZE, 16, 8, 4, 2, 1)
 # The logits, their softmax and its running sum, and the last step's.
 _LOGITS_COPIES = 4
@@ -76,10 +77,14 @@ class Layout:
         return f"with its weights {self.precision.words}, in batches of {self.batch_size} ({', '.join(held)})"
 
 
-def choose_layout(model: Model, shape: ModelShape, seq_length: int, free: FreeMemory) -> Layout:
+def choose_layout(
+    model: Model, shape: ModelShape, seq_length: int, free: FreeMemory, num_samples: int = BATCH_SIZE
+) -> Layout:
     """Return the most precise layout that fits, with the largest batch. If none does, return the smallest."""
+    # Short samples come a whole batch at a time, so that the next command finds them cached. Long ones cost too much.
+    batch_sizes = [size for size in _BATCH_SIZES if seq_length <= _LONG_SAMPLE or size < 2 * num_samples]
     for precision in PRECISIONS:
-        for batch_size in _BATCH_SIZES[: 1 if precision is PLAIN else None]:
+        for batch_size in batch_sizes[: 1 if precision is PLAIN else None]:
             layout = _lay_out(model, shape, precision, batch_size, seq_length, free)
             if layout.fits:
                 return layout

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from vllm_mixedq.planner.data.sample_size import SampleSize
 from vllm_mixedq.planner.data.sources import DataSource
 from vllm_mixedq.planner.data.text_cost import TextCost, run_estimate, text_cost
-from vllm_mixedq.planner.export.resume import _JOINED_BYTES, SHARD_BYTES
+from vllm_mixedq.planner.export.resume import JOINED_BYTES, SHARD_BYTES
 from vllm_mixedq.planner.model.costs.estimate import RunEstimate
 from vllm_mixedq.planner.model.costs.shapes import LayerShape, ModelShape, UnitShape
 from vllm_mixedq.planner.model.costs.work import Step, Work
@@ -69,7 +69,7 @@ def estimate_quantize(
     work[Step.DISK] += total + sum(copied)
     work[Step.HASH] += total
     work[Step.ELEMENTWISE] += total
-    joining = min(total, _JOINED_BYTES)
+    joining = min(total, JOINED_BYTES)
     peaks: tuple[int, int | None]
     if model.device.type == "cpu":
         peaks = max(joining, *(max(computing, writing + pending) for computing, writing, pending in steps)), None

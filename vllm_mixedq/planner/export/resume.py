@@ -16,7 +16,7 @@ from vllm_mixedq.utils.output import atomic_write
 
 SHARD_BYTES = 2 << 30
 # Smaller parts are joined into one shard. That holds them in memory, so large ones stay as they are.
-_JOINED_BYTES = 256 << 20
+JOINED_BYTES = 256 << 20
 _RECORD = "progress.pt"
 
 
@@ -90,7 +90,7 @@ class Progress:
     def _shards(self) -> dict[Path, list[_Part]]:
         groups: list[list[_Part]] = []
         for part in self._parts:
-            if not groups or sum(other.size for other in groups[-1]) + part.size > min(SHARD_BYTES, _JOINED_BYTES):
+            if not groups or sum(other.size for other in groups[-1]) + part.size > min(SHARD_BYTES, JOINED_BYTES):
                 groups.append([])
             groups[-1].append(part)
         names = [f"model-{number:05}-of-{len(groups):05}.safetensors" for number in range(1, len(groups) + 1)]

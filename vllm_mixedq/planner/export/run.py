@@ -117,7 +117,7 @@ def quantize(
     if fold and not fitted and rounding != "gptq":
         raise MixedqError("--fold is a step of GPTQ. Add --rounding gptq, or drop it.")
     estimate = estimate_quantize(
-        source, plans, sample_size, gptq_matrices=fitted, is_calibrated=needs_text, has_data=data is not None
+        source, plans, sample_size, gptq_matrices=fitted, is_calibrated=needs_text, has_data=data is not None, data=data
     )
     export = Export(
         folder=folder,

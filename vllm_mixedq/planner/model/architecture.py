@@ -4,12 +4,27 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from vllm_mixedq.checkpoints import roles
 from vllm_mixedq.checkpoints.model_files import read_json
 from vllm_mixedq.errors import CheckpointError, UnsupportedError, quoted
 from vllm_mixedq.planner.model.files import ModelFiles
 from vllm_mixedq.utils.formatting import cause_of
+
+_MAX_ALLOCATED_VALUES = 1 << 26
+
+
+class _LargeTensorsOnMeta(TorchFunctionMode):
+    """Accelerate allocates a parameter before it moves it to the meta device, which fails for a large stack."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in (torch.empty, torch.zeros, torch.ones, torch.randn):
+            on_meta = function(*args, **kwargs | {"device": "meta"})
+            if on_meta.numel() > _MAX_ALLOCATED_VALUES:
+                return on_meta
+        return function(*args, **kwargs)
 
 
 def build_network(files: ModelFiles, dtype: torch.dtype) -> tuple[Any, str]:
@@ -21,7 +36,7 @@ def build_network(files: ModelFiles, dtype: torch.dtype) -> tuple[Any, str]:
         config = AutoConfig.from_pretrained(files.folder, trust_remote_code=files.trust_remote_code)
         served = "float16" if config.dtype in (torch.float16, "float16") else "bfloat16"
         # Buffers, such as rotary frequencies, are computed and not stored, so they are built for real.
-        with init_empty_weights(include_buffers=False):
+        with init_empty_weights(include_buffers=False), _LargeTensorsOnMeta():
             network = _from_config(config, dtype, files.trust_remote_code)
     except Exception as failure:  # A wrong value in a config can fail in any way, such as a division by zero.
         needs_trust = not files.trust_remote_code and "auto_map" in read_json(files.folder / "config.json")

@@ -10,14 +10,14 @@ from vllm_mixedq.planner.model.calls import SampleBatch
 from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.utils.progress import with_progress
 
-_TOKENS_PER_BATCH = 1024
-_MAX_LOGITS_AT_ONCE = 1 << 23
+TOKENS_PER_BATCH = 1024
+MAX_LOGITS_AT_ONCE = 1 << 23
 
 
 def start_batches(model: Model, tokens: Tensor) -> list[SampleBatch]:
     """Embed `[samples, tokens]` ids, in batches that are ready for the first decoder layer."""
     with model.loaded(None):
-        return [model.start(part) for part in tokens.split(max(1, _TOKENS_PER_BATCH // tokens.shape[1]))]
+        return [model.start(part) for part in tokens.split(max(1, TOKENS_PER_BATCH // tokens.shape[1]))]
 
 
 def require_finite_states(model: Model, values: Tensor, where: str) -> None:
@@ -48,7 +48,7 @@ def last_hidden_states(model: Model, tokens: Tensor, label: str) -> Tensor:
 
 def position_slices(model: Model, count: int) -> Iterator[slice]:
     """Yield slices of `count` positions, each of whose logits are small enough to hold."""
-    step = max(32, _MAX_LOGITS_AT_ONCE // model.head.rows)
+    step = max(32, MAX_LOGITS_AT_ONCE // model.head.rows)
     return (slice(first, min(first + step, count)) for first in range(0, count, step))
 
 

@@ -122,7 +122,7 @@ class Model:
     def load(self, layer_idx: int | None, device: torch.device | None = None) -> None:
         """Read a layer's weights, and quantize them as `plans` says."""
         device = self._devices[layer_idx] = device or self.device
-        for path, module in self._modules(layer_idx):
+        for path, module in self.modules_of(layer_idx):
             self._load_module(path, module, device)
         for unit in self.units_in(layer_idx):
             for matrix in unit.matrices:
@@ -150,7 +150,7 @@ class Model:
 
     def move(self, layer_idx: int | None, device: torch.device) -> None:
         """Move a loaded layer. The meta device frees it."""
-        for _, module in self._modules(layer_idx):
+        for _, module in self.modules_of(layer_idx):
             for name, old in (*module._parameters.items(), *module._buffers.items()):
                 if old is not None and (device.type != "meta" or name in module._parameters):
                     _put(module, name, old.to(device))
@@ -258,7 +258,7 @@ class Model:
             self._load_module(path, module, self._devices[None])
             self._outside[path] = module
 
-    def _modules(self, layer_idx: int | None) -> Iterable[tuple[str, nn.Module]]:
+    def modules_of(self, layer_idx: int | None) -> Iterable[tuple[str, nn.Module]]:
         if layer_idx is None:
             return self._outside.items()
         return self.layers[layer_idx].named_modules(prefix=f"{self._skeleton.prefix}.{layer_idx}")

@@ -16,8 +16,7 @@ from torch import Tensor, nn
 from vllm_mixedq.errors import MixedqError, printable
 from vllm_mixedq.planner.model.costs.estimate import gib
 from vllm_mixedq.planner.model.costs.shapes import LayerShape, ModelShape
-from vllm_mixedq.planner.model.forward import _MAX_LOGITS_AT_ONCE as MAX_LOGITS_AT_ONCE
-from vllm_mixedq.planner.model.forward import _TOKENS_PER_BATCH as TOKENS_PER_BATCH
+from vllm_mixedq.planner.model.forward import MAX_LOGITS_AT_ONCE, TOKENS_PER_BATCH
 from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.utils.formatting import cause_of
 

@@ -1,5 +1,6 @@
 """A model's units by their names and shapes. That is all that solving needs, so it needs no torch."""
 
+import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -44,7 +45,7 @@ class UnitOutline:
     def num_weights(self) -> int:
         return self.rows * self.cols
 
-    @property
+    @functools.cached_property
     def num_experts(self) -> int:
         return len({shard.expert for shard in self.layer.shards} - {None})
 

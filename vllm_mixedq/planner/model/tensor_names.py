@@ -93,7 +93,7 @@ def _module_of(key: str) -> str:
 
 def _16_bit_names(files: ModelFiles) -> list[str]:
     """Return the names that the checkpoint's tensors would have if none were quantized."""
-    names = []
+    names: list[str] = []
     for module, tensors in files.checkpoint.tensors.modules.items():
         leaves = ["weight", *tensors.keys() & {"bias"}] if why_not_16_bit(module, tensors) else list(tensors)
         names += (f"{module}.{leaf}".removeprefix(".") for leaf in leaves)

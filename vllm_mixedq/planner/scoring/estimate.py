@@ -11,8 +11,8 @@ from vllm_mixedq.planner.model.costs.shapes import LayerShape, ModelShape, UnitS
 from vllm_mixedq.planner.model.costs.work import Step, Work
 from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.planner.scoring.scores import CacheChange, Change, InputChange, ScoreRequests, WeightChange, cache_unit
-from vllm_mixedq.planner.scoring.sensitivity import _SIGNED_SUMS, SAMPLED_ROWS
-from vllm_mixedq.planner.scoring.vocabulary import _MAX_POSITIONS
+from vllm_mixedq.planner.scoring.sensitivity import SAMPLED_ROWS, SIGNED_SUMS
+from vllm_mixedq.planner.scoring.vocabulary import MAX_POSITIONS
 
 
 def estimate_plan(
@@ -84,14 +84,14 @@ def _predicting_bytes(unit: UnitShape, changes: Sequence[Change], size: SampleSi
     """Return what `sensitivity.predict` takes beside the traces."""
     if not changes:
         return 0
-    sums = min(SAMPLED_ROWS, unit.rows * unit.num_groups) * (size.num_samples + _SIGNED_SUMS) * unit.cols
+    sums = min(SAMPLED_ROWS, unit.rows * unit.num_groups) * (size.num_samples + SIGNED_SUMS) * unit.cols
     rounding = 1.25 * unit.num_weights / unit.num_matrices if any(map(_rounds_whole_matrices, changes)) else 0
     values = sums + max(sums, rounding)
     if _is_for_gptq(changes):
         inputs = size.num_samples * size.seq_length * unit.cols * unit.groups_per_token / unit.num_groups
         square = unit.cols**2
-        factoring = sums + inputs + max(inputs + 1.25 * square, 4 * square) - square
-        values = _sampled_groups(unit) * square + max(values, factoring)
+        factoring = sums + inputs + max(inputs + 1.25 * square, 4 * square)
+        values = max(values + 2 * sums, factoring)
     return int(4 * values)
 
 
@@ -106,8 +106,8 @@ def _add_sweep(work: Work, shape: ModelShape, requests: ScoreRequests, size: Sam
     for unit in _asked(shape.outside, requests):
         # The embedding or the head. Scoring the head takes the logits and their gradient once more.
         work.add_loading(shape.outside, times=int(not is_resident), from_disk=int(mode == "offload"))
-        work[Step.MATMUL] += min(num_tokens, _MAX_POSITIONS) * unit.num_weights * 2 / len(shape.outside.units)
-        work[Step.ELEMENTWISE] += min(num_tokens, _MAX_POSITIONS) * unit.rows * 9 / len(shape.outside.units)
+        work[Step.MATMUL] += min(num_tokens, MAX_POSITIONS) * unit.num_weights * 2 / len(shape.outside.units)
+        work[Step.ELEMENTWISE] += min(num_tokens, MAX_POSITIONS) * unit.rows * 9 / len(shape.outside.units)
     if mode == "offload":
         work[Step.DISK] += 2 * 4 * num_tokens * shape.hidden_size * len(shape.layers)
     traced = (n for n, layer in enumerate(shape.layers) if _asked(layer, requests) or cache_unit(n) in requests)
@@ -126,7 +126,7 @@ def _asked(layer: LayerShape, requests: ScoreRequests) -> list[UnitShape]:
 def _add_predicting(work: Work, unit: UnitShape, changes: Sequence[Change], num_tokens: int, num_batches: int) -> None:
     """Add the work of `sensitivity.predict`."""
     routed, cols = num_tokens * unit.groups_per_token, unit.cols
-    work[Step.ELEMENTWISE] += routed * (unit.rows + cols * unit.group_size) + 4 * SAMPLED_ROWS * _SIGNED_SUMS * cols
+    work[Step.ELEMENTWISE] += routed * (unit.rows + cols * unit.group_size) + 4 * SAMPLED_ROWS * SIGNED_SUMS * cols
     work[Step.FLOAT32_MATMUL] += 4 * SAMPLED_ROWS * cols * routed / unit.num_groups
     work[Step.CALL] += num_batches * (10 * unit.num_matrices + 50 * min(unit.num_matrices, SAMPLED_ROWS))
     _add_rounding(work, unit, changes)
@@ -135,13 +135,11 @@ def _add_predicting(work: Work, unit: UnitShape, changes: Sequence[Change], num_
             work[Step.ELEMENTWISE] += 6 * routed * cols
             work[Step.CALL] += 30 * num_batches * unit.num_groups
         else:
-            work[Step.ELEMENTWISE] += SAMPLED_ROWS * _SIGNED_SUMS * cols / 8
-            if _is_for_gptq([change]):
-                work[Step.FLOAT32_MATMUL] += 2 * max(SAMPLED_ROWS, 8 * _sampled_groups(unit)) * cols**2
+            work[Step.ELEMENTWISE] += SAMPLED_ROWS * SIGNED_SUMS * cols / 8
     if _is_for_gptq(changes):
         groups = _sampled_groups(unit)
         work.add_factoring(cols, routed / unit.num_groups, times=groups)
-        work[Step.FLOAT32_MATMUL] += groups * cols**3
+        work[Step.FLOAT32_MATMUL] += groups * cols**3 + 2 * SAMPLED_ROWS * SIGNED_SUMS * cols**2
         work[Step.GATHER] += groups * 2 * cols**2
 
 

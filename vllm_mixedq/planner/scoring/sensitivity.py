@@ -28,7 +28,7 @@ from vllm_mixedq.schemes.schema import WHOLE, WeightScheme, hadamard_block
 
 SAMPLED_ROWS = 96
 
-_SIGNED_SUMS = 32
+SIGNED_SUMS = 32
 # Scales GPTQ's predicted KL, to allow for the refit in export/calibration.py, which undoes part of each error.
 _GPTQ_REFIT = 0.7
 
@@ -106,27 +106,31 @@ class _RowSample:
     def __init__(self, unit: Unit, traces: Mapping[Matrix, GradientTrace], num_samples: int, *, for_gptq: bool) -> None:
         importance = torch.cat([_importance(matrix, trace) for matrix, trace in traces.items()])
         rows, stands_for = sample_rows(importance, SAMPLED_ROWS)
-        gradients = []
+        gradients: list[Tensor] = []
+        passed_on: list[Tensor] = []
         self._rows: list[tuple[Tensor, Tensor]] = []
-        self._feedbacks: list[tuple[int, Tensor]] = []
         for group in _sharing_an_input(unit, traces):
-            count = 0
+            first = len(gradients)
             for matrix in group:
                 own, trace = (rows >= 0) & (rows < matrix.rows), traces[matrix]
                 if own.any():
                     sums = torch.cat([_sample_sums(trace, rows[own], num_samples), _signed_sums(trace, rows[own])], 1)
                     gradients.append(sums.mul_((stands_for[own] / 2).sqrt().to(sums.device)[:, None, None]))
                     self._rows.append((matrix.weight, rows[own]))
-                    count += len(sums)
                 rows = rows - matrix.rows
-            if for_gptq and count:
-                self._feedbacks.append((count, error_feedback(traces[group[0]].inputs).mul_(_GPTQ_REFIT**0.5)))
+            if for_gptq and gradients[first:]:
+                # <G, D F> is <G F^T, D>, so no expert's K x K feedback has to be kept.
+                feedback = error_feedback(traces[group[0]].inputs).mul_(_GPTQ_REFIT**0.5)
+                passed_on += [sums @ feedback.T for sums in gradients[first:]]
+                del feedback
         self._weight = torch.cat([weight[rows].float() for weight, rows in self._rows]) if gradients else None
         self._gradients = torch.cat(gradients) if gradients else None
+        self._gptq_gradients = torch.cat(passed_on) if passed_on else self._gradients
 
     def square(self, change: WeightChange) -> float:
         """Return the sum of squares of <G, D> for the change's rounding error D."""
-        if self._weight is None or self._gradients is None:
+        gradients = self._gptq_gradients if change.rounding == "gptq" else self._gradients
+        if self._weight is None or gradients is None:
             return 0.0
         if change.scheme.block[0] == 1 and not change.scheme.global_scale:
             error = rounding_error(self._weight, change.scheme, change.rounding)
@@ -135,10 +139,7 @@ class _RowSample:
             error = torch.cat(
                 [rounding_error(weight, change.scheme, change.rounding)[rows] for weight, rows in self._rows]
             )
-        if change.rounding == "gptq":
-            parts = error.split([count for count, _ in self._feedbacks])
-            error = torch.cat([part @ feedback for part, (_, feedback) in zip(parts, self._feedbacks, strict=True)])
-        return torch.bmm(error[:, None], self._gradients.mT).square_().sum().item()
+        return torch.bmm(error[:, None], gradients.mT).square_().sum().item()
 
 
 def _importance(matrix: Matrix, trace: GradientTrace) -> Tensor:
@@ -161,11 +162,11 @@ def _sample_sums(trace: GradientTrace, rows: Tensor, num_samples: int) -> Tensor
 def _signed_sums(trace: GradientTrace, rows: Tensor) -> Tensor:
     """Return the weight's gradient summed with random signs, as `[rows, sums, K]`. Each token is in one sum."""
     generator = torch.Generator().manual_seed(0)
-    result = trace.inputs[0].new_zeros(_SIGNED_SUMS, len(rows), trace.inputs[0].shape[1], dtype=torch.float32)
+    result = trace.inputs[0].new_zeros(SIGNED_SUMS, len(rows), trace.inputs[0].shape[1], dtype=torch.float32)
     for x, gradient in zip(trace.inputs, trace.gradients, strict=True):
         signs = torch.randint(2, (len(x), 1), generator=generator).mul_(2).sub_(1).to(x.device)
-        padded = (pad(values.float(), (0, 0, 0, -len(x) % _SIGNED_SUMS)) for values in (gradient[:, rows] * signs, x))
-        left, right = (values.unflatten(0, (-1, _SIGNED_SUMS)).transpose(0, 1) for values in padded)
+        padded = (pad(values.float(), (0, 0, 0, -len(x) % SIGNED_SUMS)) for values in (gradient[:, rows] * signs, x))
+        left, right = (values.unflatten(0, (-1, SIGNED_SUMS)).transpose(0, 1) for values in padded)
         result.baddbmm_(left.mT, right)
     return result.transpose(0, 1)
 

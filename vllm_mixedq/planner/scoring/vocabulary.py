@@ -14,7 +14,7 @@ from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.planner.scoring.scores import Change, WeightChange
 from vllm_mixedq.planner.scoring.sensitivity import rounding_error, sample_rows
 
-_MAX_POSITIONS = 2048
+MAX_POSITIONS = 2048
 _ROWS_PER_SLICE = 128
 
 
@@ -22,7 +22,7 @@ _ROWS_PER_SLICE = 128
 def head_damage(model: Model, hidden: Tensor, changes: Sequence[Change]) -> dict[str, float]:
     """Return each change's KL, given the last decoder layer's `[samples, tokens, ...]` output. Layer None is loaded."""
     hidden = hidden[:, :-1].flatten(0, 1)
-    hidden = hidden[:: -(-len(hidden) // _MAX_POSITIONS)]
+    hidden = hidden[:: -(-len(hidden) // MAX_POSITIONS)]
     slices = []
     for run in position_slices(model, len(hidden)):
         x, fisher = _head_inputs_and_fisher(model, hidden[run])

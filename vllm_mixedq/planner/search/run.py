@@ -50,7 +50,7 @@ MEMORY_MODES = ("auto", "full", "multi_gpu", "low_memory", "offload")
 def plan(model: StrPath, *, dry_run: Literal[True], **options: Any) -> DryRun: ...
 @overload
 def plan(model: StrPath, *, dry_run: Literal[False] = False, **options: Any) -> Plan: ...
-def plan(
+def plan(  # type: ignore[misc]
     model: StrPath,
     *,
     bits: float | None = None,

@@ -127,7 +127,7 @@ class Scorer:
             SampleSize(self.settings.num_samples, self.settings.seq_length),
             scores.missing(requests),
         )
-        return estimate_plan(self._model, missing, size, mode=self.mode, has_data=self.data is not None)
+        return estimate_plan(self._model, missing, size, mode=self.mode, has_data=self.data is not None, data=self.data)
 
     def complete(self, scores: Scores, requests: ScoreRequests) -> None:
         """Score whatever is requested and not yet saved."""

@@ -133,7 +133,7 @@ class ModelShape:
             LayerShape(layer_idx=layer_idx, units=_unit_shapes(model, layer_idx, len(model.layers) - 1), is_draft=True)
             for layer_idx in range(len(model.layers), len(model.layers) + model.num_draft_layers)
         ]
-        others = _values_in(module for _, module in model._modules(None))
+        others = _values_in(module for _, module in model.modules_of(None))
         self.outside = LayerShape(layer_idx=None, units=_unit_shapes(model, None, 0), other_values=others)
 
 
