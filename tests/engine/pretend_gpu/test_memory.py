@@ -21,7 +21,8 @@ SHAPES = {
 }
 MORE_SHAPES = {
     "Llama4ForCausalLM": {"no_rope_layers": [1, 0], "attention_chunk_size": 1024},
-    **{f"{name}ForCausalLM": {} for name in ("Cohere2", "Gemma4", "DeepseekV3", "Glm4MoeLite", "NemotronH")},
+    **{f"{name}ForCausalLM": {} for name in ("Cohere2", "Gemma4", "DeepseekV3", "Glm4MoeLite")},
+    "NemotronHForCausalLM": {"layers_block_type": ["mamba", "mlp", "attention"]},
 }
 SWEEP = [pytest.param(sm, True, marks=pytest.mark.exhaustive) for sm in (80, 89, 100, 120)]
 

@@ -84,7 +84,8 @@ def test_shared_caches_and_recurrent_layers_have_no_type_to_choose(tmp_path):
     kinds = ["sliding_attention", "full_attention"] * 2
     shape = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": kinds}
     assert memory_of(write_config(tmp_path / "a", "Gemma4ForCausalLM", None, **shape)).cache_layers == [0, 1]
-    hybrid = memory_of(write_config(tmp_path / "b", "NemotronHForCausalLM", None), tp=2)
+    kinds = ["mamba", "mlp", "attention"]
+    hybrid = memory_of(write_config(tmp_path / "b", "NemotronHForCausalLM", None, layers_block_type=kinds), tp=2)
     assert hybrid.cache_layers == [2] and hybrid.traits.has_recurrent_layers
     assert {part.name: part.bytes for part in hybrid.breakdown(0, {})}["recurrent state"] > 0
 

@@ -27,3 +27,8 @@ else:
 def accepted_keywords(function: Callable[..., object], **keywords: object) -> dict[str, Any]:
     """Return those of the keyword arguments that this release's `function` has."""
     return {name: value for name, value in keywords.items() if name in inspect.signature(function).parameters}
+
+
+def sliding_window_cache_dtype(cache_config: object) -> str | None:
+    """Return the KV-cache type that the engine's flags give sliding-window layers alone. vLLM 0.35 has none."""
+    return getattr(cache_config, "sliding_window_cache_dtype", None)

@@ -14,6 +14,7 @@ from vllm_mixedq.checkpoints.checkpoint import Checkpoint
 from vllm_mixedq.checkpoints.kv_cache import cached_layers, layer_kinds
 from vllm_mixedq.documents.cache_values import CacheChoice
 from vllm_mixedq.engine.compat.cache_settings import CacheSettings, starting_cache_settings
+from vllm_mixedq.engine.compat.differences import sliding_window_cache_dtype
 from vllm_mixedq.engine.kernels.selector import local_target
 from vllm_mixedq.errors import RecipeError, UnsupportedError, printable
 from vllm_mixedq.recipes.kv_cache import resolve_cache_types
@@ -147,8 +148,8 @@ def _refuse_contradiction(
             flag, given = "--kv-cache-dtype-skip-layers", NONE
         elif given == "auto":
             continue
-        elif cache.sliding_window_cache_dtype:
-            given = cache.sliding_window_cache_dtype if layer in sliding else cache.cache_dtype
+        elif for_windows := sliding_window_cache_dtype(cache):
+            given = for_windows if layer in sliding else cache.cache_dtype
         if (wanted := asked.type_of(layer)) and wanted != known_type(given):
             raise RecipeError(
                 f"{asked.where}: layer {layer}'s KV cache is {wanted} in the recipe, and {given} by {flag}. "
