@@ -41,6 +41,7 @@ def why_transformers_fails(folder):
         model, report = auto_class(config).from_pretrained(folder, dtype=dtype, output_loading_info=True)
         if report["missing_keys"]:
             return f"it makes up {sorted(report['missing_keys'])[:3]}"
+        model(input_ids=torch.tensor([token_ids]))
         for module in model.modules():
             module.quantization_enabled = False  # of activations, whose rounding would drown any other difference
         logits = model(input_ids=torch.tensor([token_ids])).logits[0]

@@ -52,6 +52,14 @@ def row_order(config: Any, name: str, rows: int) -> list[int] | None:
     return None
 
 
+def tears_blocks(order: list[int] | None, weight: WeightScheme) -> bool:
+    """Say whether a `row_order` puts rows of different blocks of scales into one block."""
+    height = weight.block[0]
+    if order is None or height == WHOLE:
+        return False
+    return any(row // height != order[place - place % height] // height for place, row in enumerate(order))
+
+
 def survives_reordering(config: Any, weight: WeightScheme, *, has_other_tensors: bool) -> bool:
     """Say whether the model's own reordering of rows is right for a module in this scheme.
 

@@ -31,6 +31,9 @@ RECIPES_FOR_EXPERTS = {
     "no experts": {"weight": "int4_g64", "ignore": ["experts"]},
     "one layer": {"weight": "none", "dynamic": {r"+:(.*\.)?(layers|h)\.1\.": "int4_g64"}},
 }
+NOT_SERVED = {("gpt2", "fp8"), ("gpt2", "fp8 blocks"), ("bloom", "fp8 blocks"), ("falcon", "fp8 blocks")}
+# It takes the zero points in the wrong order, and skips the head. Fake tensors cannot show wrong values.
+MISREAD_BY_STOCK = {("llama4", "zero points"), ("cohere2", "head")}
 
 
 @pytest.fixture(scope="module")
@@ -89,14 +92,16 @@ def test_both_verdicts_on_it_are_right(planned, why_h100_fails):
     "kind", [pytest.param(kind, marks=pytest.mark.exhaustive) for kind in RECIPES | RECIPES_FOR_EXPERTS]
 )
 def test_other_recipes_are_served_and_get_the_right_verdicts(name, source, kind, why_h100_fails, tmp_path):
-    if name == "gpt2" and kind.startswith("fp8"):
-        pytest.skip("GPT-2's layers are exported only in packed types")
+    if (name, kind) in NOT_SERVED:
+        pytest.skip("vLLM transposes or reorders this model's rows in a way that the scheme cannot follow")
+    if kind == "fp8 blocks":
+        # An expert of one block has one scale, which Transformers decodes by chance.
+        source = write_popular(tmp_path / "source", name, moe_intermediate_size=256)
     if kind in RECIPES_FOR_EXPERTS and not any(unit.num_experts for unit in Model(source).units):
         pytest.skip("it has no experts")
     export = quantize(source, (RECIPES | RECIPES_FOR_EXPERTS)[kind], tmp_path / "out")
     assert why_h100_fails(export.folder, with_plugin=True) is None
-    if (name, kind) == ("llama4", "zero points"):
-        # Stock takes these tensors and gets wrong values, which fake tensors cannot show.
+    if (name, kind) in MISREAD_BY_STOCK:
         assert why_h100_fails(export.folder, with_plugin=False) is None and export.stock_refuses
     else:
         check_verdicts(export, why_h100_fails)

@@ -147,13 +147,12 @@ def _reordered(storage: Storage, module: str, leaf: str, tensor: Tensor, order: 
         stream = packing.pack_stream(torch.nn.functional.pad(zeros, (0, -len(order) % 32)), bits)
         return stream.contiguous().view(torch.int32)[:, : len(tensor)].T
     if role == "scales" and height != WHOLE:
-        blocks = [order[first] // height for first in range(0, len(order), height)]
-        if any(row // height != blocks[place // height] for place, row in enumerate(order)):
+        if vllm_models.tears_blocks(order, storage.weight):
             raise UnsupportedError(
                 f"vLLM reorders the rows of {printable(module)} across the blocks of {name_of(storage.weight)}. "
                 "Quantize the 16-bit model again, with a scale for each row of that layer, as in fp8_channel."
             )
-        return tensor[blocks]
+        return tensor[rows[::height] // height]
     return tensor
 
 
