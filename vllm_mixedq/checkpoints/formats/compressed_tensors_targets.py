@@ -95,8 +95,8 @@ def _patterns_within_layer(paths: Mapping[str, Group]) -> dict[str, Group]:
         if match := _EXPERT.fullmatch(path):
             experts[match["experts"], match["leaf"], group].append(match["number"])
             continue
-        ending = next((one for one in reversed(_endings(path)[:2]) if len(groups_by_ending[one]) == 1), None)
-        pattern = _ANY_BLOCK + re.escape(ending) if ending else re.escape(path)
+        unique = next((one for one in reversed(_endings(path)[:2]) if len(groups_by_ending[one]) == 1), None)
+        pattern = _ANY_BLOCK + re.escape(unique) if unique else re.escape(path)
         # Transformers takes the first group with `experts` in a pattern for that of the routed experts.
         patterns[pattern.replace("experts", "expert[s]")] = group
     is_uniform = len({group for _, _, group in experts}) == 1
@@ -110,7 +110,7 @@ def _fused_and_absent(paths: Mapping[str, Group]) -> dict[str, Group]:
 
     Gemma 4 stores no V where it equals K, and an MTP draft does not know which shards its fused layers have.
     """
-    more = {}
+    more: dict[str, Group] = {}
     for (path, group), (fused, shards) in itertools.product(paths.items(), USUAL_FUSIONS.items()):
         if path.endswith(f".{shards[0]}") and all(paths.get(sibling(path, one), group) == group for one in shards):
             more |= {sibling(path, leaf): group for leaf in (*shards, fused)}

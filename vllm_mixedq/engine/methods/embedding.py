@@ -42,7 +42,7 @@ class MixedqEmbeddingMethod(MixedqLinearMethod):
         self.tied_head: MixedqEmbeddingMethod | None = None
         """The method of a tied head with another scheme, which packs its own copy of this layer's tensors."""
 
-    def create_weights(self, layer: nn.Module, *arguments: Any, **options: Any) -> None:
+    def create_weights(self, layer: Any, *arguments: Any, **options: Any) -> None:
         super().create_weights(layer, *arguments, **options)
         # Gemma 3n makes its constants in the type of this weight, as it is built.
         layer.weight.data = torch.empty_like(layer.weight, dtype=self._dtype)

@@ -96,9 +96,10 @@ def why_stock_refuses_kind(weight: WeightScheme | None, kind: LayerKind | None, 
             return "it is not known to take a quantized embedding in this architecture"
         if not weight.element.is_integer or weight.zero_point or 32 % weight.element.bits:
             return "it takes only 2-, 4- and 8-bit integer embeddings, with no zero points"
-    is_16_bit_head = kind is LayerKind.HEAD and model_type in vllm_models.KEEP_A_16_BIT_HEAD
-    if is_16_bit_head or kind in (LayerKind.ROUTER, LayerKind.READ_BY_THE_MODEL):
-        return f"it takes {kind.value} only in 16 bits" + " in this architecture" * is_16_bit_head
+    if kind is LayerKind.HEAD and model_type in vllm_models.KEEP_A_16_BIT_HEAD:
+        return "it takes no quantized output head in this architecture"
+    if kind is LayerKind.ROUTER or kind is LayerKind.READ_BY_THE_MODEL:
+        return f"it takes {kind.value} only in 16 bits"
     return None
 
 
