@@ -15,7 +15,7 @@ pretend(int(os.environ["PRETEND_SM"]))
 from vllm.platforms import current_platform
 from vllm.utils import flashinfer
 from vllm.v1.attention.backends.utils import get_supported_kv_cache_layouts, resolve_kv_cache_layout
-from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, plan_kv_cache
+from vllm.v1.core import kv_cache_planning as planning
 from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
 from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 
@@ -44,7 +44,11 @@ def test_the_cache_is_the_least_that_holds_the_users(name):
         layers = config.compilation_config.static_forward_context
         layouts = get_supported_kv_cache_layouts({layers[name].get_attn_backend() for name in asked})
         resolve_kv_cache_layout(config, [[layout.name for layout in layouts]], asked.values())
-        cache, _ = plan_kv_cache(config, [asked], [size], get_global_kv_cache_groups(config, [asked]))
+        groups = planning.get_global_kv_cache_groups(config, [asked])
+        if hasattr(planning, "plan_kv_cache"):
+            cache, _ = planning.plan_kv_cache(config, [asked], [size], groups)
+        else:  # vLLM 0.35
+            (cache,) = planning.get_kv_cache_configs(config, [asked], [size], groups)
     # vLLM's count includes the null block.
     requests = get_kv_cache_capacity(config, cache)[1] * (cache.num_blocks - 1) / cache.num_blocks
     assert (requests, size % cache.num_blocks) == (pytest.approx(arguments["max_num_seqs"]), 0)

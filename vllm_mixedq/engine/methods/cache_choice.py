@@ -31,6 +31,7 @@ def attention_traits(model: ModelConfig, checkpoint: Checkpoint) -> AttentionTra
     config = model.hf_text_config.to_dict()
     kinds = layer_kinds(config)
     sizes = {model.get_head_size(), config.get("global_head_dim"), config.get("swa_head_dim")}
+    sizes |= {model.model_arch_config[layer].head_size for layer in range(model.get_total_num_hidden_layers())}
     has_sink_tensors = any(leaf in _SINK_TENSORS for leaves in checkpoint.tensors.modules.values() for leaf in leaves)
     return AttentionTraits(
         head_sizes=tuple(sorted(filter(None, sizes))),
