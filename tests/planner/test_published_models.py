@@ -4,10 +4,12 @@ import json
 
 import pytest
 import torch
+import yaml
 from safetensors.torch import load_file
 
 from tests.planner.sources import write_fp8, write_gpt_oss
 from tests.support.engines import prompt_logprobs
+from tests.support.how_to import ROOT, code_blocks
 from tests.support.mixedq import as_fp8_checkpoint, serve
 from tests.support.popular import write_popular
 from vllm_mixedq import evaluate, plan, quantize
@@ -26,6 +28,16 @@ SOURCES = {
 @pytest.fixture
 def samples(text):
     return {"data": text, "windows": 4, "length": 48}
+
+
+def assert_served_as_evaluated(folder, source, samples):
+    measured = evaluate(folder, base=source, target="cpu", **samples)
+    assert 0 < measured.kl < 0.2
+    tokens = load_samples(Model(source), samples["data"], SampleSize(4, 48))
+    with serve(folder, dtype="float16", language_model_only=True) as llm:
+        loss = -torch.cat([prompt_logprobs(llm, sample) for sample in tokens.tolist()]).mean()
+    assert loss.exp().item() == pytest.approx(measured.ppl, rel=0.005)
+    return measured
 
 
 @pytest.mark.parametrize("name", ["deepseek_v3", "gpt_oss", "transposed_stacks"])
@@ -48,13 +60,8 @@ def test_the_engine_serves_what_was_planned_and_evaluated(tmp_path, samples, nam
     source = SOURCES[name](tmp_path)[0]
     planned = plan(source, bits=bits, rounding="gptq", target="cpu", **options, **samples)
     export = quantize(source, planned.recipe, tmp_path / "out", **samples)
-    measured = evaluate(export.folder, base=source, target="cpu", **samples)
-    assert measured.bits == pytest.approx(planned.bits) and 0 < measured.kl < 0.2
+    assert assert_served_as_evaluated(export.folder, source, samples).bits == pytest.approx(planned.bits)
     assert export.total_bytes == pytest.approx(planned.total_bytes, rel=0.005)
-    tokens = load_samples(Model(source), samples["data"], SampleSize(4, 48))
-    with serve(export.folder, dtype="float16", **{"language_model_only": True} if name == "qwen3_5" else {}) as llm:
-        loss = -torch.cat([prompt_logprobs(llm, sample) for sample in tokens.tolist()]).mean()
-    assert loss.exp().item() == pytest.approx(measured.ppl, rel=0.005)
 
 
 def test_a_wholly_quantized_model_keeps_some_layers_as_stored_and_widens_none(dense, tmp_path, samples):
@@ -113,3 +120,14 @@ def test_a_dry_run_reads_no_weight_and_writes_nothing(mixedq, dense, tmp_path, m
     assert code == 0 and estimate["seconds"] > 0 and estimate["host_bytes"] > 0 and estimate["fits"]
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
     assert "give -o" in mixedq(command[0], dense, *command[1:])[2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("recipe", "name"), [("dense", "qwen3"), ("moe", "deepseek_v3"), ("multimodal", "qwen3_5")])
+def test_the_manuals_recipes_for_large_models(tmp_path, samples, recipe, name):
+    source = SOURCES[name](tmp_path)[0] if name in SOURCES else write_popular(tmp_path / "source", name)
+    path = ROOT / "examples" / "large" / f"{recipe}.yaml"
+    assert yaml.safe_load(path.read_text()) in map(yaml.safe_load, code_blocks("../large-models.md", "yaml"))
+    export = quantize(source, path, tmp_path / "out", **samples)
+    assert not [warning for warning in export.warnings if str(path) in warning]
+    assert_served_as_evaluated(export.folder, source, samples)

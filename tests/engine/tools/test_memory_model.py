@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support.memory import arguments_of, inspecting_in_process
+from tests.support.popular import write_popular
 from tests.support.published import AWQ, FP8_DYNAMIC, write_config
 from vllm_mixedq import MixedqError, explain
 from vllm_mixedq.engine.tools.memory import MemoryModel
@@ -138,3 +139,11 @@ def test_a_checkpoints_cache_is_the_default_where_the_card_runs_it(tmp_path):
     assert any("needs SM89 or later" in warning for warning in older.warnings)
     with pytest.raises(MixedqError, match="needs SM89 or later"):
         explain(model, {"kv_cache": "fp8"}, gpu="a100")
+
+
+def test_a_layer_that_ranks_do_not_share_is_counted_whole(tmp_path):
+    folder = write_popular(tmp_path, "deepseek_v3")
+    alone, shared = ({row.name: row.bytes for row in explain(folder, target="sm90", tp=tp).layers} for tp in (1, 2))
+    attention = "model.layers.0.self_attn"
+    assert shared[f"{attention}.fused_qkv_a_proj"] == alone[f"{attention}.fused_qkv_a_proj"]
+    assert shared[f"{attention}.o_proj"] == alone[f"{attention}.o_proj"] // 2

@@ -19,3 +19,11 @@ def locals_of_callers(*, functions: Collection[str], having: Collection[str]) ->
     for frame in frames():
         if frame.f_code.co_name in functions and all(name in frame.f_locals for name in having):
             yield frame.f_locals
+
+
+def is_tp_disabled(layer: object) -> bool:
+    """Say whether every rank holds all of a layer. A linear layer records that only once it has its method."""
+    if hasattr(layer, "disable_tp"):
+        return bool(layer.disable_tp)
+    constructors = locals_of_callers(functions=("__init__",), having=("self", "disable_tp"))
+    return any(one["disable_tp"] for one in constructors if one["self"] is layer)

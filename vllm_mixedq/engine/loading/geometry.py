@@ -6,6 +6,7 @@ from typing import Any
 from vllm.model_executor.layers.linear import ColumnParallelLinear, QKVParallelLinear, RowParallelLinear
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
+from vllm_mixedq.engine.compat.call_stack import is_tp_disabled
 from vllm_mixedq.errors import MixedqError
 from vllm_mixedq.schemes.schema import ceil_div
 
@@ -40,7 +41,7 @@ def geometry_of(layer: Any, tp_size: int | None = None) -> Geometry:
     With `tp_size`, the layer was built for one rank, and the result is rank 0's part of it at that size.
     """
     rank, size = getattr(layer, "tp_rank", 0), getattr(layer, "tp_size", 1)
-    if tp_size is not None and not getattr(layer, "disable_tp", False):
+    if tp_size is not None and not is_tp_disabled(layer):
         size = tp_size
     cols = Span(layer.input_size, 0, layer.input_size)
     if isinstance(layer, VocabParallelEmbedding):
