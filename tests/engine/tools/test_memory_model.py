@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support.memory import arguments_of, inspecting_in_process
+from tests.support.models import write_model
 from tests.support.popular import write_popular
 from tests.support.published import AWQ, FP8_DYNAMIC, write_config
 from vllm_mixedq import MixedqError, explain
@@ -147,3 +148,10 @@ def test_a_layer_that_ranks_do_not_share_is_counted_whole(tmp_path):
     attention = "model.layers.0.self_attn"
     assert shared[f"{attention}.fused_qkv_a_proj"] == alone[f"{attention}.fused_qkv_a_proj"]
     assert shared[f"{attention}.o_proj"] == alone[f"{attention}.o_proj"] // 2
+
+
+def test_a_model_that_vllm_builds_without_the_hook_takes_one_cache_type(tmp_path):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "num_dense_layers": 1}
+    folder = write_model(tmp_path, "lfm2_moe", layer_types=["full_attention"] * 2, **experts)
+    with pytest.raises(MixedqError, match="cannot mix none and fp8"):
+        explain(folder, {"kv_cache": {"0": "fp8"}}, gpu="cpu:1GiB", context=64)

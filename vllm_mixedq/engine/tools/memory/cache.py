@@ -67,6 +67,8 @@ class CacheModel:
         }
         self._numbers = {name: layer_number(name) or 0 for name, layer in self._layers.items() if _has_own_type(layer)}
         self.layers = sorted(set(self._numbers.values()))
+        self.lacks_hook = any(getattr(self._layers[name], "quant_config", True) is None for name in self._numbers)
+        """Whether the model builds attention with no quantization config, which is what gives a layer its own type."""
         self._pools: dict[tuple[str, ...], Pool] = {}
         self._layer_bytes: dict[str, dict[int, int]] = {}
 

@@ -73,7 +73,8 @@ class MemoryModel:
         self._cache = CacheModel(model.config, deployment)
         self.cache_layers = self._cache.layers
         """The decoder layers that own a cache whose type can be chosen."""
-        self.traits = attention_traits(model.config.model_config, model.resolver.checkpoint)
+        traits = attention_traits(model.config.model_config, model.resolver.checkpoint)
+        self.traits = traits._replace(lacks_cache_hook=self._cache.lacks_hook)
 
     def moved_to(self, deployment: Deployment) -> "MemoryModel":
         """Return the model of the same weights on another card, or for other users or another context."""
