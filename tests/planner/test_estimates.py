@@ -13,9 +13,9 @@ from vllm_mixedq.planner.data.samples import load_samples
 from vllm_mixedq.planner.export.estimate import estimate_quantize
 from vllm_mixedq.planner.model import memory
 from vllm_mixedq.planner.model.costs.estimate import RunEstimate
-from vllm_mixedq.planner.model.files import ModelFiles
 from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.planner.model.memory import FreeMemory
+from vllm_mixedq.planner.model.source.files import ModelFiles
 from vllm_mixedq.planner.scoring.estimate import estimate_plan, scoring_needs
 from vllm_mixedq.planner.scoring.scores import CacheChange, WeightChange, cache_unit
 from vllm_mixedq.recipes.parsing import load_recipe

@@ -114,7 +114,7 @@ def test_a_portable_plan_for_several_ranks_is_one_that_stock_vllm_shards(dense, 
 def test_a_dry_run_reads_no_weight_and_writes_nothing(mixedq, dense, tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
-    monkeypatch.setattr("vllm_mixedq.planner.model.files.ModelFiles.read", None)
+    monkeypatch.setattr("vllm_mixedq.planner.model.source.files.ModelFiles.read", None)
     code, out, _ = mixedq(command[0], dense, *command[1:], "--dry-run", "--json")
     estimate = json.loads(out)["run"]
     assert code == 0 and estimate["seconds"] > 0 and estimate["host_bytes"] > 0 and estimate["fits"]

@@ -88,7 +88,7 @@ def evaluate(options: argparse.Namespace) -> int:
     """Measure a recipe's or a quantized checkpoint's KL from the base model, its perplexity and its true bits."""
     with quiet_libraries():
         from vllm_mixedq.planner import evaluation
-        from vllm_mixedq.planner.export import model_card
+        from vllm_mixedq.planner.export.folder import model_card
 
         if options.update_card:
             if options.recipe is not None or options.base is None:

@@ -15,7 +15,6 @@ from vllm_mixedq.kernels.machine import detect_target
 from vllm_mixedq.planner.data.sample_size import EVAL_SAMPLES
 from vllm_mixedq.planner.data.samples import load_samples
 from vllm_mixedq.planner.model import sizes
-from vllm_mixedq.planner.model.files import ModelFiles
 from vllm_mixedq.planner.model.forward import (
     last_hidden_states,
     log_probabilities,
@@ -23,6 +22,7 @@ from vllm_mixedq.planner.model.forward import (
 )
 from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.planner.model.outline import rule_warnings
+from vllm_mixedq.planner.model.source.files import ModelFiles
 from vllm_mixedq.recipes.kv_cache import cache_setting
 from vllm_mixedq.recipes.parsing import RecipeSource, load_recipe
 from vllm_mixedq.schemes.deployment import read_target

@@ -14,7 +14,7 @@ from tests.support.models import load_reference, random_token_ids, write_model
 from vllm_mixedq import quantize
 from vllm_mixedq.planner.data.sample_size import SampleSize
 from vllm_mixedq.planner.data.samples import load_samples
-from vllm_mixedq.planner.export import resume
+from vllm_mixedq.planner.export.folder import resume
 from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.recipes.parsing import load_recipe
 from vllm_mixedq.schemes.targets import CPU, gpu

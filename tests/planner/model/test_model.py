@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.models import random_token_ids, reference_distributions, write_model
 from vllm_mixedq.errors import CheckpointError
-from vllm_mixedq.planner.model import files
 from vllm_mixedq.planner.model.layerwise import Model
+from vllm_mixedq.planner.model.source import files
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 FAMILIES = {

@@ -27,8 +27,8 @@ from vllm_mixedq.planner.data.text_model import (
 from vllm_mixedq.planner.data.tokens import chat_tokens, start_tokens, text_tokens
 from vllm_mixedq.planner.model import memory
 from vllm_mixedq.planner.model.costs.shapes import ModelShape
-from vllm_mixedq.planner.model.fingerprint import text_fingerprint
 from vllm_mixedq.planner.model.layerwise import Model
+from vllm_mixedq.planner.model.source.fingerprint import text_fingerprint
 from vllm_mixedq.utils.cache import cache_folder, read_entry, write_entry
 from vllm_mixedq.utils.formatting import cause_of
 from vllm_mixedq.utils.progress import progress_bar

@@ -11,11 +11,12 @@ from vllm_mixedq.planner.data.samples import CHARACTERS_TO_TOKENIZE
 from vllm_mixedq.planner.data.self_generated import TextCache
 from vllm_mixedq.planner.data.sources import DataSource
 from vllm_mixedq.planner.data.text_model import PLAIN, Layout, activation_type, choose_layout, is_narrowed, refusal
-from vllm_mixedq.planner.model import file_hashes, memory
+from vllm_mixedq.planner.model import memory
 from vllm_mixedq.planner.model.costs.estimate import RunEstimate, gib
 from vllm_mixedq.planner.model.costs.shapes import ModelShape
 from vllm_mixedq.planner.model.costs.work import DECODE_TOKENS, Step, Work
 from vllm_mixedq.planner.model.layerwise import Model
+from vllm_mixedq.planner.model.source import file_hashes
 
 # A tokenizer in memory, against its file.
 _TOKENIZER_GROWTH = 12

@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm_mixedq.errors import CheckpointError, quoted
 from vllm_mixedq.planner.data.chats import Chat, Message
-from vllm_mixedq.planner.model.files import ModelFiles
+from vllm_mixedq.planner.model.source.files import ModelFiles
 from vllm_mixedq.utils.formatting import cause_of
 
 _PROBE = "probe0text"

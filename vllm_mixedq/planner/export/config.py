@@ -6,7 +6,7 @@ from vllm_mixedq.checkpoints import vllm_models
 from vllm_mixedq.checkpoints.formats import compressed_tensors_writer as ct_writer
 from vllm_mixedq.checkpoints.model_files import read_json
 from vllm_mixedq.planner.export import checks
-from vllm_mixedq.planner.export.replacement import CONFIG
+from vllm_mixedq.planner.export.folder.replacement import CONFIG
 from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.planner.model.units import MatrixPlans
 

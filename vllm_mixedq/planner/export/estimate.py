@@ -6,7 +6,7 @@ from typing import NamedTuple
 from vllm_mixedq.planner.data.sample_size import SampleSize
 from vllm_mixedq.planner.data.sources import DataSource
 from vllm_mixedq.planner.data.text_cost import TextCost, run_estimate, text_cost
-from vllm_mixedq.planner.export.resume import JOINED_BYTES, SHARD_BYTES
+from vllm_mixedq.planner.export.folder.resume import JOINED_BYTES, SHARD_BYTES
 from vllm_mixedq.planner.model.costs.estimate import RunEstimate
 from vllm_mixedq.planner.model.costs.shapes import LayerShape, ModelShape, UnitShape
 from vllm_mixedq.planner.model.costs.work import Step, Work

@@ -16,20 +16,21 @@ from vllm_mixedq.errors import MixedqError, RecipeError, UnsupportedError, print
 from vllm_mixedq.planner.data.sample_size import QUANTIZE_SAMPLES
 from vllm_mixedq.planner.data.samples import load_samples
 from vllm_mixedq.planner.data.sources import DataSource, data_name
-from vllm_mixedq.planner.export import checks, model_card, recipe_copy, verdicts
+from vllm_mixedq.planner.export import checks, verdicts
 from vllm_mixedq.planner.export.calibration import Calibrator, attention_of, needs_input_scale
-from vllm_mixedq.planner.export.companions import companion_files
 from vllm_mixedq.planner.export.config import export_config
 from vllm_mixedq.planner.export.estimate import estimate_quantize
-from vllm_mixedq.planner.export.output_folder import OutputFolder, check_output
-from vllm_mixedq.planner.export.replacement import RECIPE_FILE
+from vllm_mixedq.planner.export.folder import model_card, recipe_copy
+from vllm_mixedq.planner.export.folder.companions import companion_files
+from vllm_mixedq.planner.export.folder.output_folder import OutputFolder, check_output
+from vllm_mixedq.planner.export.folder.replacement import RECIPE_FILE
 from vllm_mixedq.planner.export.rounding import RoundedLayer, round_the_rest, to_round
 from vllm_mixedq.planner.export.writer import CheckpointWriter
 from vllm_mixedq.planner.model import sizes
 from vllm_mixedq.planner.model.costs.estimate import RunEstimate
-from vllm_mixedq.planner.model.files import ModelFiles
-from vllm_mixedq.planner.model.fingerprint import content_fingerprint
 from vllm_mixedq.planner.model.layerwise import Model
+from vllm_mixedq.planner.model.source.files import ModelFiles
+from vllm_mixedq.planner.model.source.fingerprint import content_fingerprint
 from vllm_mixedq.planner.model.units import MatrixPlans
 from vllm_mixedq.recipes.parsing import RecipeSource, load_recipe
 from vllm_mixedq.schemes.deployment import read_target

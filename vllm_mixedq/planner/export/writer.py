@@ -7,8 +7,8 @@ from vllm_mixedq.checkpoints.model_files import read_json
 from vllm_mixedq.checkpoints.storage import Storage
 from vllm_mixedq.planner.export import checks
 from vllm_mixedq.planner.export.ct_tensors import module_tensors
-from vllm_mixedq.planner.export.output_folder import OutputFolder
-from vllm_mixedq.planner.export.replacement import CONFIG
+from vllm_mixedq.planner.export.folder.output_folder import OutputFolder
+from vllm_mixedq.planner.export.folder.replacement import CONFIG
 from vllm_mixedq.planner.export.rounding import RoundedLayer
 from vllm_mixedq.planner.model import weights
 from vllm_mixedq.planner.model.layerwise import Model

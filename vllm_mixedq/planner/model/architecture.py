@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from vllm_mixedq.checkpoints import roles
 from vllm_mixedq.checkpoints.model_files import read_json
 from vllm_mixedq.errors import CheckpointError, UnsupportedError, quoted
-from vllm_mixedq.planner.model.files import ModelFiles
+from vllm_mixedq.planner.model.source.files import ModelFiles
 from vllm_mixedq.utils.formatting import cause_of
 
 _MAX_ALLOCATED_VALUES = 1 << 26

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from vllm_mixedq.planner.model.files import ModelFiles
+from vllm_mixedq.planner.model.source.files import ModelFiles
 
 OnUpdate = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """Gets `[samples, heads, tokens, head size]` keys and values, and returns those that attention then reads.

@@ -19,10 +19,10 @@ from vllm_mixedq.numerics.stored import info_of
 from vllm_mixedq.planner.model import kv_cache, weights
 from vllm_mixedq.planner.model.architecture import is_in_tower
 from vllm_mixedq.planner.model.calls import LayerCalls, SampleBatch, UntraceableError
-from vllm_mixedq.planner.model.files import ModelFiles
 from vllm_mixedq.planner.model.modules import InputRounding, Matrix
 from vllm_mixedq.planner.model.outline import Outline, UnitOutline
 from vllm_mixedq.planner.model.skeleton import Skeleton
+from vllm_mixedq.planner.model.source.files import ModelFiles
 from vllm_mixedq.planner.model.units import MatrixPlans, Unit
 from vllm_mixedq.recipes.recipe import InputChoice, Recipe, Settings
 from vllm_mixedq.recipes.resolver import Resolver

@@ -9,7 +9,6 @@ from torch import nn
 from vllm_mixedq.checkpoints.layers import usual_layer
 from vllm_mixedq.planner.model import units, weights
 from vllm_mixedq.planner.model.architecture import unsupported
-from vllm_mixedq.planner.model.files import ModelFiles
 from vllm_mixedq.planner.model.modules import (
     ExpertLayout,
     Matrix,
@@ -18,6 +17,7 @@ from vllm_mixedq.planner.model.modules import (
     RoutedExperts,
     TensorSource,
 )
+from vllm_mixedq.planner.model.source.files import ModelFiles
 from vllm_mixedq.planner.model.tensor_names import TensorNames
 
 _EXPERT_LEAVES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))

@@ -15,9 +15,9 @@ from vllm_mixedq.checkpoints.model_files import read_json
 from vllm_mixedq.checkpoints.storage import why_not_16_bit
 from vllm_mixedq.errors import CheckpointError, MixedqError, UnsupportedError, quoted
 from vllm_mixedq.planner.model import architecture, units, weights
-from vllm_mixedq.planner.model.files import ModelFiles
 from vllm_mixedq.planner.model.matrices import MatrixFinder, is_linear
 from vllm_mixedq.planner.model.modules import Matrix
+from vllm_mixedq.planner.model.source.files import ModelFiles
 from vllm_mixedq.planner.model.tensor_names import TensorNames
 
 _NUMBERED_LAYER = re.compile(r"(.*?\.\d+)\.(.*)")

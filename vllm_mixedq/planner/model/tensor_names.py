@@ -13,7 +13,7 @@ from vllm_mixedq.checkpoints.checkpoint import DAMAGED
 from vllm_mixedq.checkpoints.storage import why_not_16_bit
 from vllm_mixedq.errors import CheckpointError, MixedqError, quoted
 from vllm_mixedq.planner.model.architecture import is_in_tower, unsupported
-from vllm_mixedq.planner.model.files import ModelFiles
+from vllm_mixedq.planner.model.source.files import ModelFiles
 
 _ONE_EXPERT = re.compile(r"(?<=\.experts)\.\d+\..*")
 

@@ -14,8 +14,8 @@ from vllm_mixedq.kernels.quantize import quantize
 from vllm_mixedq.numerics.quantizer import require_finite
 from vllm_mixedq.numerics.stored import StoredModule
 from vllm_mixedq.numerics.weights import QuantizedWeight, dequantize
-from vllm_mixedq.planner.model.files import ModelFiles
 from vllm_mixedq.planner.model.modules import Matrix, TensorSource
+from vllm_mixedq.planner.model.source.files import ModelFiles
 from vllm_mixedq.recipes.plans import ShardPlan
 from vllm_mixedq.schemes.names import name_of
 from vllm_mixedq.schemes.schema import WHOLE

@@ -18,8 +18,8 @@ from vllm_mixedq.planner.data.sample_size import SampleSize
 from vllm_mixedq.planner.data.samples import load_samples
 from vllm_mixedq.planner.data.sources import DataSource
 from vllm_mixedq.planner.model import memory
-from vllm_mixedq.planner.model.files import ModelFiles
 from vllm_mixedq.planner.model.layerwise import Model, default_device
+from vllm_mixedq.planner.model.source.files import ModelFiles
 from vllm_mixedq.planner.scoring import data_free, sensitivity
 from vllm_mixedq.planner.scoring.estimate import scoring_needs
 from vllm_mixedq.planner.scoring.gradients import GradientSweep

@@ -11,8 +11,8 @@ from vllm_mixedq.errors import MixedqError, did_you_mean, quoted
 from vllm_mixedq.kernels.machine import detect_target
 from vllm_mixedq.planner.data.sample_size import PLAN_SAMPLES, deployment_samples
 from vllm_mixedq.planner.data.sources import data_digest
-from vllm_mixedq.planner.model.files import ModelFiles
 from vllm_mixedq.planner.model.outline import rule_warnings
+from vllm_mixedq.planner.model.source.files import ModelFiles
 from vllm_mixedq.planner.scoring.scores import (
     KL,
     STRATEGIES,

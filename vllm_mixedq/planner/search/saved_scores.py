@@ -12,9 +12,9 @@ from vllm_mixedq.checkpoints.model_files import read_json
 from vllm_mixedq.errors import MixedqError, printable, quoted
 from vllm_mixedq.planner.data.sample_size import SampleSize
 from vllm_mixedq.planner.data.sources import DataSource, data_name
-from vllm_mixedq.planner.model import file_hashes, fingerprint
 from vllm_mixedq.planner.model.costs.estimate import RunEstimate
-from vllm_mixedq.planner.model.files import ModelFiles
+from vllm_mixedq.planner.model.source import file_hashes, fingerprint
+from vllm_mixedq.planner.model.source.files import ModelFiles
 from vllm_mixedq.planner.scoring.scores import (
     WRONG_FILE_FIX,
     ScoreRequests,

@@ -15,9 +15,9 @@ from pathlib import Path
 from vllm_mixedq.checkpoints.headers import read_headers
 from vllm_mixedq.checkpoints.model_files import read_json
 from vllm_mixedq.errors import CheckpointError, printable, quoted
-from vllm_mixedq.planner.export.model_card import README
-from vllm_mixedq.planner.model import side_files
-from vllm_mixedq.planner.model.files import ModelFiles
+from vllm_mixedq.planner.export.folder.model_card import README
+from vllm_mixedq.planner.model.source import side_files
+from vllm_mixedq.planner.model.source.files import ModelFiles
 from vllm_mixedq.utils.formatting import cause_of
 
 LICENCES = ("*licen[cs]e*", "licen[cs]es/*", "notice*", "*_notice*", "copying*", "*use[-_]policy*", "*usage[-_]policy*")

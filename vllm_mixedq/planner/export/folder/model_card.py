@@ -16,7 +16,7 @@ import yaml
 from vllm_mixedq import __version__
 from vllm_mixedq.documents.files import MAX_FILE_BYTES
 from vllm_mixedq.errors import MixedqError, printable
-from vllm_mixedq.planner.model.files import ModelFiles
+from vllm_mixedq.planner.model.source.files import ModelFiles
 from vllm_mixedq.utils import output
 from vllm_mixedq.utils.formatting import cause_of, counted, format_bytes
 

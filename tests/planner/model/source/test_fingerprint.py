@@ -10,12 +10,12 @@ import pytest
 
 from tests.support.hub import MODEL, cache_config_and_weights, serving_hub
 from vllm_mixedq import CheckpointError, MixedqError, plan
-from vllm_mixedq.planner.export.companions import companion_files
-from vllm_mixedq.planner.model import file_hashes
-from vllm_mixedq.planner.model.files import ModelFiles
-from vllm_mixedq.planner.model.fingerprint import content_fingerprint, copy_fingerprint, text_fingerprint
+from vllm_mixedq.planner.export.folder.companions import companion_files
+from vllm_mixedq.planner.model.source import file_hashes
+from vllm_mixedq.planner.model.source.files import ModelFiles
+from vllm_mixedq.planner.model.source.fingerprint import content_fingerprint, copy_fingerprint, text_fingerprint
 
-RELEASED = Path(__file__).parents[2] / "released/stored"
+RELEASED = Path(__file__).parents[3] / "released/stored"
 NO_DATA = {"bits": 6, "menu": "int4_g32,int8_channel", "strategy": "snr", "target": "sm80"}
 
 

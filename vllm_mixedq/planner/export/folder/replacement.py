@@ -13,8 +13,8 @@ from pathlib import Path
 
 from vllm_mixedq.checkpoints.model_files import read_json
 from vllm_mixedq.errors import CheckpointError, printable
-from vllm_mixedq.planner.export import model_card
-from vllm_mixedq.planner.model import side_files
+from vllm_mixedq.planner.export.folder import model_card
+from vllm_mixedq.planner.model.source import side_files
 from vllm_mixedq.utils.output import unused_name
 
 CONFIG = "config.json"

@@ -11,9 +11,9 @@ from safetensors.torch import save
 
 from tests.support.hub import MODEL, cache_config_and_weights, serving_hub
 from vllm_mixedq import CheckpointError
-from vllm_mixedq.planner.export.companions import companion_files
-from vllm_mixedq.planner.export.replacement import replace_model
-from vllm_mixedq.planner.model.files import ModelFiles
+from vllm_mixedq.planner.export.folder.companions import companion_files
+from vllm_mixedq.planner.export.folder.replacement import replace_model
+from vllm_mixedq.planner.model.source.files import ModelFiles
 
 TENSOR = save({"linear.weight": torch.ones(2, 2)})
 SAVED = {"chat_template.jinja", "generation_config.json", "tokenizer.json", "tokenizer_config.json"}

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 from vllm_mixedq import MixedqError, explain, quantize
-from vllm_mixedq.planner.export import output_folder, replacement, resume
+from vllm_mixedq.planner.export.folder import output_folder, replacement, resume
 from vllm_mixedq.utils.messages import Messages
 
 

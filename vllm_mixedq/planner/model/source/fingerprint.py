@@ -11,9 +11,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from vllm_mixedq.planner.model import side_files
-from vllm_mixedq.planner.model.file_hashes import file_hashes, is_unedited_blob
-from vllm_mixedq.planner.model.files import ModelFiles
+from vllm_mixedq.planner.model.source import side_files
+from vllm_mixedq.planner.model.source.file_hashes import file_hashes, is_unedited_blob
+from vllm_mixedq.planner.model.source.files import ModelFiles
 from vllm_mixedq.utils.cache import cache_folder, json_digest
 from vllm_mixedq.utils.output import atomic_write
 

@@ -11,13 +11,14 @@ import pytest
 from tests.support.mixedq import edited_copy
 from tests.support.popular import write_popular
 from vllm_mixedq import quantize
-from vllm_mixedq.planner.export import resume, run, writer
+from vllm_mixedq.planner.export import run, writer
+from vllm_mixedq.planner.export.folder import resume
 
 RECIPE = {"weight": "int4_g32", "rounding": "gptq"}
 KILLED_IN_LAYER_1 = """
 import os, signal, sys
 from vllm_mixedq import quantize
-from vllm_mixedq.planner.export import resume
+from vllm_mixedq.planner.export.folder import resume
 save, saved = resume.save_file, []
 def save_and_die(*arguments):
     saved.append(save(*arguments))

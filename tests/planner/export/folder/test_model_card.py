@@ -8,11 +8,18 @@ from markdown_it import MarkdownIt
 
 from tests.support.hub import COMMIT, MODEL, cache_config_and_weights, serving_hub
 from vllm_mixedq import MixedqError, evaluate
-from vllm_mixedq.planner.export import model_card
-from vllm_mixedq.planner.export.companions import companion_files
-from vllm_mixedq.planner.export.model_card import BaseModel, CardFacts, describe_base, record_kl, render, require_card
-from vllm_mixedq.planner.export.replacement import replace_model
-from vllm_mixedq.planner.model.files import ModelFiles
+from vllm_mixedq.planner.export.folder import model_card
+from vllm_mixedq.planner.export.folder.companions import companion_files
+from vllm_mixedq.planner.export.folder.model_card import (
+    BaseModel,
+    CardFacts,
+    describe_base,
+    record_kl,
+    render,
+    require_card,
+)
+from vllm_mixedq.planner.export.folder.replacement import replace_model
+from vllm_mixedq.planner.model.source.files import ModelFiles
 
 FACTS = CardFacts(
     base=BaseModel(name="base"),

@@ -15,9 +15,9 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from vllm_mixedq.errors import MixedqError, printable
-from vllm_mixedq.planner.export import replacement
-from vllm_mixedq.planner.export.replacement import CONFIG
-from vllm_mixedq.planner.export.resume import Progress
+from vllm_mixedq.planner.export.folder import replacement
+from vllm_mixedq.planner.export.folder.replacement import CONFIG
+from vllm_mixedq.planner.export.folder.resume import Progress
 from vllm_mixedq.utils.formatting import cause_of
 from vllm_mixedq.utils.messages import Messages
 from vllm_mixedq.utils.output import write_failure

@@ -1,0 +1,1 @@
+"""A model's files: reading their tensors, and the fingerprints that key what is cached of them."""
