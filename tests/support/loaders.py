@@ -13,8 +13,8 @@ from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.recipes.parsing import load_recipe
 from vllm_mixedq.schemes.targets import CPU
 
-# Transformers decodes some types in bfloat16. Rounding to 4 bits moves these models' logits by 0.1 or more.
-_LOGITS_TOLERANCE = 0.03
+# Transformers decodes experts in bfloat16. Rounding to 4 bits moves these models' logits by 0.1 or more.
+_LOGITS_TOLERANCE = {torch.float32: 0.03, torch.bfloat16: 0.08}
 _REFUSE_FLOAT16 = ("gemma2", "gemma3", "glm4")
 SERVED_TOLERANCE = 0.015
 """For `served_error`, in either 16-bit type."""
@@ -49,7 +49,7 @@ def why_transformers_fails(folder):
         return traceback.format_exc()
     # The median, since a rounding error can send a token to another expert.
     error = ((logits - expected).norm(dim=1) / expected.norm(dim=1)).median().item()
-    return None if error < _LOGITS_TOLERANCE else f"its logits are off by {error:.2g}"
+    return None if error < _LOGITS_TOLERANCE[dtype] else f"its logits are off by {error:.2g}"
 
 
 def served_logprobs(folder, samples, recipe=None, **arguments):
