@@ -93,6 +93,17 @@ def patch_worker() -> None:
     # vLLM's own sorts the whole vocabulary, or calls Triton when CUDA_VISIBLE_DEVICES is empty.
     _replace(sampler, "apply_top_k_top_p", sampling_ops.apply_top_k_top_p)
 
+    from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
+
+    def init_router(router: Any, *arguments: Any, **keywords: Any) -> None:
+        init(router, *arguments, **keywords)
+        # vLLM's CPU router adds a softmax's correction bias, as ERNIE has, only where it picks among groups.
+        has_bias = router.scoring_func == "softmax" and router.e_score_correction_bias is not None
+        if has_bias and not router.use_grouped_topk:
+            router.use_grouped_topk, router.num_expert_group, router.topk_group = True, 1, 1
+
+    init = _replace(CPURouter, "__init__", init_router)
+
     # vLLM's CPU experts know neither expert parallelism nor LoRA.
     _replace(unquantized_fused_moe_method, "select_unquantized_moe_backend", experts.select_backend)
     _replace(gdn_attention, "cpu_gdn_attention_core", delta_net.cpu_gdn_attention_core)

@@ -127,7 +127,7 @@ def test_stock_keeps_a_split_layer_until_one_launch_wins_and_experts_start_on_on
         check_reload(qkv, lambda: None)
     served = kernels_of(config.quant_config.build.plans)
     assert served[GATE_UP] == {"cuda"} and served[QKV] <= ({"cuda"} if wins else set(STOCK_KERNELS))
-    with mock.patch("vllm_mixedq.engine.tools.explain.detect_target", return_value=gpu(SM)):
+    with mock.patch("vllm_mixedq.engine.tools.machines.detect_target", return_value=gpu(SM)):
         reports = explain(model, SPLIT).layers
     assert {name: {one.kernel for one in reports if one.name == name} for name in served} == served
 

@@ -43,6 +43,7 @@ def test_models_that_the_format_cannot_hold(tmp_path):
     split = {"fused": "split", "dynamic": {"+:.*v_proj": {"weight": "int4_g32"}}}
     for source, recipe, message in [
         (write_model(tmp_path / "gpt2", "gpt2"), "fp8_channel", "transposed"),
+        (write_model(tmp_path / "bloom", "bloom"), "fp8_block", "reorders its rows"),
         (write_model(tmp_path / "phi3", "phi3"), split, "one tensor on disk"),
         (CHECKPOINTS / "gptq_int4_act_order", "stored", "act-order"),
     ]:

@@ -106,10 +106,7 @@ def test_other_recipes_are_served_and_get_the_right_verdicts(name, source, kind,
     else:
         check_verdicts(export, why_h100_fails)
     if name not in NOT_ON_THE_HOST:
-        error = served_error(export.folder)
-        if name == "ernie4_5_moe" and error > SERVED_TOLERANCE:
-            pytest.xfail("vLLM's CPU router leaves out a softmax router's correction bias, in 16 bits too")
-        assert error < SERVED_TOLERANCE
+        assert served_error(export.folder) < SERVED_TOLERANCE
 
 
 WITH_DRAFTS = ["deepseek_v3", "glm4_moe", "qwen3_5", "qwen3_5_moe"]

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from vllm_mixedq.checkpoints import vllm_models
 from vllm_mixedq.checkpoints.formats.compressed_tensors_writer import why_not_exportable
 from vllm_mixedq.checkpoints.storage import Storage, why_not_16_bit
 from vllm_mixedq.errors import RecipeError, quoted
@@ -102,6 +103,8 @@ def _why_not(model: Model, unit: Unit, matrix: Matrix, plans: MatrixPlans) -> st
         return None
     if unit.is_transposed and (reason := why_not_transposed(plan.weight, plan.input)):
         return reason
+    if vllm_models.tears_blocks(vllm_models.row_order(model.config, matrix.name, matrix.rows), plan.weight):
+        return "vLLM reorders its rows across the blocks"
     if unit.layer_idx is None and needs_input_scale(plan):
         return "input scales are calibrated only inside the decoder layers"
     if (

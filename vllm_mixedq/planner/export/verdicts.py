@@ -23,12 +23,6 @@ def _layers(units: Iterable[Unit]) -> Iterator[tuple[str, list[Unit]]]:
     yield from layers.items()
 
 
-def _head_size(model: Model) -> int:
-    config = model.config
-    # As an attribute, `head_dim` raises where it varies by layer.
-    return vars(config).get("head_dim") or config.hidden_size // (getattr(config, "num_attention_heads", 0) or 1)
-
-
 def stock_refusals(model: Model, plans: MatrixPlans, tp: int = 1) -> dict[str, str]:
     """Return the layers that stock vLLM refuses on `tp` tensor-parallel ranks, each with the reason."""
     return _first_reasons((name, _why_stock_refuses(model, plans, units, tp)) for name, units in _layers(model.units))
@@ -65,7 +59,7 @@ def _why_stock_refuses(model: Model, plans: MatrixPlans, units: list[Unit], tp: 
         group = next(groups_of(unit))
         rows = [plan.shard.rows or matrix.rows for matrix in group for plan in plans[matrix]]
         yield portability.why_stock_refuses(
-            weight, input, rows, group[0].cols, is_experts, tp=tp, name=unit.name, head_size=_head_size(model)
+            weight, input, rows, group[0].cols, is_experts, tp=tp, name=unit.name, head_size=model.head_size
         )
 
 

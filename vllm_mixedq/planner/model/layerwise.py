@@ -74,6 +74,14 @@ class Model:
         self._calls = LayerCalls(self.network if self.has_head else self.network.base_model, self.layers)
         self._outside = self._language_modules()
 
+    @property
+    def head_size(self) -> int:
+        """The size of an attention head, or the usual one if the layers differ."""
+        config = self.config
+        return getattr(config, "head_dim", None) or config.hidden_size // (
+            getattr(config, "num_attention_heads", 0) or 1
+        )
+
     def units_in(self, layer_idx: int | None) -> list[Unit]:
         return self._units_by_layer.get(layer_idx, [])
 
@@ -85,7 +93,9 @@ class Model:
         ]
         active = getattr(self.config, "num_experts_per_tok", None) or 0
         other_bytes = 2 * self._skeleton.num_other_weights()
-        return Outline(units, other_bytes, self.is_tied, self._skeleton.served_dtype, active, self.warnings())
+        return Outline(
+            units, other_bytes, self.is_tied, self._skeleton.served_dtype, active, self.warnings(), self.head_size
+        )
 
     def unplanned_warnings(self) -> list[str]:
         """Return a warning if some of the language model's matrices are in no unit."""

@@ -83,6 +83,7 @@ class Outline:
     experts_per_token: int = 0
     warnings: Sequence[str] = ()
     """What a user should know of how the model is run."""
+    head_size: int = 128
 
     def resolve(self, resolver: Resolver) -> UnitPlans:
         return {unit.name: resolver.resolve(unit.layer).shards for unit in self.units}

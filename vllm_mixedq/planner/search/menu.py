@@ -86,7 +86,8 @@ class CandidateFinder:
     menu: Sequence[WeightScheme | None]
     is_default_menu: bool
     is_portable: bool
-    tp: int = 1
+    tp: int
+    head_size: int
     requantizes: bool = False
     """Whether units that are quantized on disk may get a smaller scheme."""
     plans_vocabulary: bool = False
@@ -243,8 +244,17 @@ class CandidateFinder:
                 return f"compressed-tensors: {reason}"
             if weight and unit.is_transposed and (reason := why_not_transposed(weight, input)):
                 return f"compressed-tensors: {reason}"
+            if weight and weight.block[0] > 1 and unit.name.endswith(".query_key_value"):
+                return "vLLM may reorder that layer's rows across the blocks"
             stock = self.is_portable and portability.why_stock_refuses(
-                weight, input, rows, unit.cols, bool(unit.num_experts), tp=self.tp, name=unit.name
+                weight,
+                input,
+                rows,
+                unit.cols,
+                bool(unit.num_experts),
+                tp=self.tp,
+                name=unit.name,
+                head_size=self.head_size,
             )
             if stock:
                 return f"stock vLLM: {stock}"

@@ -150,6 +150,7 @@ def plan(  # type: ignore[misc]
         is_default_menu=menu is None,
         is_portable=portable,
         tp=tp,
+        head_size=saved.outline.head_size,
         requantizes=requantize or names_stored or is_wholly_quantized(saved.outline, files.checkpoint),
         # Stock vLLM builds many models' embeddings and heads with no quantization config.
         plans_vocabulary=budget.kind in ("size", "rank") and not portable,
