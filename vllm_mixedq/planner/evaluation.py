@@ -95,7 +95,7 @@ def evaluate(
         if recipe is None:
             raise MixedqError(
                 f"{quoted(model)} is already quantized, so it cannot be its own base. "
-                "Give the model that it was made from as --base, or give a --recipe to measure."
+                "Give the 16-bit model as --base, or the one that it was made from, or give a --recipe to measure."
             )
         messages.warn(
             "the base is the quantized checkpoint as stored. Give the 16-bit model as --base, if there is one."
