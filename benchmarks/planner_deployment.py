@@ -59,8 +59,8 @@ def measure(options: argparse.Namespace) -> Iterator[dict[str, object]]:
         deployment = {"gpu": f"cpu:{size}B", "context": options.context, "users": users, "overhead": 0}
         planned = plan(options.model, data=options.calibration, **deployment)
         reporter, problem = planned._reporter, planned._problem
+        assert reporter is not None and reporter.solver is not None
         solver = reporter.solver
-        assert solver is not None
         kinds = {
             "plan": [(planned._picks, planned.kv_cache)],
             "one cache type": one_cache_type(problem, solver),

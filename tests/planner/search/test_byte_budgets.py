@@ -1,5 +1,7 @@
 """A budget in bytes plans everything that takes memory: the embedding, the head and MTP layers too."""
 
+import pickle
+
 import pytest
 
 from tests.support.models import write_model
@@ -54,3 +56,8 @@ def test_mtp_layers_get_schemes_of_their_own(tmp_path, samples, name):
     assert quantize(source, planned.recipe, tmp_path / "out").total_bytes == pytest.approx(
         planned.total_bytes, rel=1e-3
     )
+
+
+def test_a_plan_can_be_sent_to_another_process(dense, samples):
+    planned = plan(dense, size="500KB", **samples)
+    assert pickle.loads(pickle.dumps(planned)) == planned

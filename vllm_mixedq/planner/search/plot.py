@@ -76,11 +76,12 @@ def draw(
 def _draw_memory(axes: Any, parts: Sequence[Any]) -> None:
     """Draw one rank's memory as a bar."""
     left = 0.0
+    unit, scale = ("GiB", GIB) if sum(part.bytes for part in parts) >= GIB else ("MiB", MIB)
     for part in (part for part in parts if part.bytes > 0):
         label = f"{part.name}, {format_bytes(part.bytes)}" + (" (assumed)" if part.is_assumed else "")
-        axes.barh(0, part.bytes / GIB, left=left, label=label, hatch="//" if part.is_assumed else None)
-        left += part.bytes / GIB
-    axes.set(xlabel="GiB on each rank", xlim=(0, left), yticks=[])
+        axes.barh(0, part.bytes / scale, left=left, label=label, hatch="//" if part.is_assumed else None)
+        left += part.bytes / scale
+    axes.set(xlabel=f"{unit} on each rank", xlim=(0, left), yticks=[])
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, fontsize=8, frameon=False)
 
 
@@ -95,7 +96,7 @@ def _draw_contexts(
         of_cache = [solver.cache_damage(problem, choice, length) for length in (*shorter, None)]
         axes.plot(lengths, problem.sensitivity(picked) + np.array(of_cache), marker="o", **style)
 
-    line(picks, types, label="this plan", color="crimson", linewidth=3)
+    line(picks, types, label="this plan", color="black", linewidth=3)
     for choice in solver.uniform_choices():
         if problem.is_possible(budget := solver.weight_budget(choice)):
             name = " and ".join(dict.fromkeys(choice.values())) or NONE

@@ -48,7 +48,9 @@ class Plan:
     warnings: list[str]
     kv_cache: dict[int, str]
     """The cache type of each decoder layer that has a cache. Only a plan for a deployment chooses them."""
-    _reporter: "Reporter" = field(repr=False, compare=False)
+    _reporter: "Reporter | None" = field(repr=False, compare=False)
+    """Only a plan for a deployment keeps it, since it holds vLLM's model and cannot be pickled."""
+    _budget: Budget = field(repr=False, compare=False)
     _problem: AllocationProblem = field(repr=False, compare=False)
     _picks: Picks = field(repr=False, compare=False)
 
@@ -67,9 +69,9 @@ class Plan:
 
     def serve_command(self, path: StrPath) -> str:
         """Return the shell command that serves a plan for a deployment, once it is saved as `path`."""
-        solver, is_gptq = self._reporter.solver, self._reporter.finder.is_gptq
-        if solver is None:
+        if self._reporter is None or (solver := self._reporter.solver) is None:
             raise MixedqError("only a plan for a deployment has a serve command. Give `gpu` and `context`.")
+        is_gptq = self._reporter.finder.is_gptq
         return solver.serve_command(self._problem.scores.model, os.fspath(path), self.kv_cache, is_exported=is_gptq)
 
     def plot(self, path: StrPath, *, force: bool = False) -> None:
@@ -78,10 +80,10 @@ class Plan:
 
         path = Path(path).expanduser()
         plot.require_drawable(path, force)
-        reporter, solver = self._reporter, self._reporter.solver
-        if solver is not None:
-            reporter.score(plot.requests_by_length(self._problem, solver, self.kv_cache))
-        plot.draw(self._problem, self._picks, path, budget=reporter.budget, solver=solver, types=self.kv_cache)
+        solver = None
+        if self._reporter is not None and (solver := self._reporter.solver) is not None:
+            self._reporter.score(plot.requests_by_length(self._problem, solver, self.kv_cache))
+        plot.draw(self._problem, self._picks, path, budget=self._budget, solver=solver, types=self.kv_cache)
 
 
 @dataclass(kw_only=True)
@@ -155,7 +157,8 @@ class Reporter:
             kv_cache=types,
             _problem=problem,
             _picks=picks,
-            _reporter=self,
+            _reporter=self if solver else None,
+            _budget=self.budget,
         )
 
     def _flags(self) -> str:
