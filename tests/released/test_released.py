@@ -19,6 +19,16 @@ STOCK_KERNELS = {"marlin", "humming", "machete"}
 # Another CPU or thread count sums bf16 products in another order.
 TOLERANCES = dict.fromkeys(("kl", "kl_windows", "predicted_kl", "ppl", "base_ppl"), (0.1, 0.0))
 TOLERANCES |= {"kl_se": (0.5, 1e-3), "top1": (0.0, 0.1), "logprobs": (0.0, 0.05)}
+# An export has gained the names that vLLM and Transformers look its layers up by, beside those on disk.
+LISTS_OF_NAMES = {"targets", "ignore"}
+# The release took 90% of a card and no overhead. The memory model counts both as vLLM does.
+CARD_ROOM, CARD_TOLERANCE = {"kv_cache_bytes", "kv_cache_tokens"}, 0.04
+
+
+def is_as_good_a_plan(old, new):
+    """A budget in bytes now plans the embedding too, so its answer has the same form, fits, and does no more damage."""
+    has_same_form = all(type(new.get(name)) is type(value) for name, value in old.items())
+    return has_same_form and all(new[name] <= old[name] for name in ("total_bytes", "predicted_kl") if name in old)
 
 
 def differences(old, new, path=()):
@@ -30,6 +40,12 @@ def differences(old, new, path=()):
         is_same = {type(item) for item in new} <= {str}
     elif key == "kernel" and str(old) in STOCK_KERNELS:
         is_same = new in STOCK_KERNELS
+    elif key in LISTS_OF_NAMES and "config" in path and isinstance(old, list):
+        is_same = [name for name in new if not name.startswith("re:") or name in old] == old
+    elif key in CARD_ROOM and "cards" in path:
+        is_same = new == pytest.approx(old, rel=CARD_TOLERANCE)
+    elif path in (("size",), ("--size",)) and isinstance(old, dict):
+        is_same = is_as_good_a_plan(old, new)
     elif isinstance(old, dict):
         for name, value in old.items():
             yield from differences(value, new.get(name, KeyError(name)), (*path, name))
@@ -76,6 +92,14 @@ def test_the_export_and_the_recipe_are_served_as_they_were(stored_files):
     for model, logprobs in program.serving(start_engine).items():
         assert not list(differences(SEEN["serving"][model], logprobs, ("logprobs",)))
         assert list(differences(SEEN["serving"][model], unquantized, ("logprobs",)))
+
+
+def test_a_lost_target_or_a_worse_plan_is_a_difference():
+    old = {"config": {"targets": ["a", "b"]}, "size": {"total_bytes": 9, "predicted_kl": 0.2}}
+    new = {"config": {"targets": ["a", "b", "re:c"]}, "size": {"total_bytes": 8, "predicted_kl": 0.1}}
+    assert not list(differences(old, new))
+    for change in ({"config": {"targets": ["a", "re:b"]}}, {"size": {"total_bytes": 8, "predicted_kl": 0.3}}):
+        assert len(list(differences(old, new | change))) == 1
 
 
 @pytest.mark.parametrize(

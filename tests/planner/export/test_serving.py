@@ -1,5 +1,7 @@
 """Exports whose tensors the model's own loader in vLLM would drop or spoil, in the real engine."""
 
+from unittest import mock
+
 import pytest
 
 from tests.planner.sources import write_fp8, write_gpt_oss
@@ -40,7 +42,9 @@ def test_the_engine_computes_what_the_planner_does(tmp_path, name, recipe):
 
 @slow
 def test_blocks_that_a_reordering_of_rows_would_tear_are_refused(tmp_path):
-    export = quantize(write_popular(tmp_path / "source", "bloom"), "fp8_block", tmp_path / "out")
+    # `quantize` refuses to write this, but the release and other tools do not.
+    with mock.patch("vllm_mixedq.checkpoints.vllm_models.tears_blocks", return_value=False):
+        export = quantize(write_popular(tmp_path / "source", "bloom"), "fp8_block", tmp_path / "out")
     with pytest.raises(UnsupportedError, match=r"reorders the rows of h\.\d\.self_attention\.query_key_value"):
         served_error(export.folder)
 

@@ -117,7 +117,7 @@ class Reporter:
         ]
         kl = None
         if problem.scores.settings.strategy == KL:
-            of_cache = solver.cache_damage(problem, types) if solver else 0.0
+            of_cache = solver.cache_damage(problem, types) if solver else 0
             kl, rounding = problem.sensitivity(picks) + of_cache, self.finder.start.recipe.defaults.rounding_name
             part = f"; {of_cache / kl:.0%} of it from the KV cache" if of_cache else ""
             summary.append(f"predicted KL on that text: {kl:.3g}, with {rounding} rounding{part}")
