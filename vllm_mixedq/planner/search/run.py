@@ -120,16 +120,17 @@ def plan(  # type: ignore[misc]
     schemes, names_stored = read_menu(menu, is_for_export=portable or loaded.defaults.is_gptq)
     chosen = read_target(gpu=gpu, target=target) or loaded.target or detect_target()
     has_only_config = os.path.isdir(folder := os.path.expanduser(model)) and not any(Path(folder).glob("*.safetensors"))
+    if dry_run and has_only_config and deployment is None:
+        return dry_runs.of_config(_memory_model(model, None, chosen, loaded, revision, trust_remote_code), budget)
     card = answer = None
-    if deployment or (dry_run and has_only_config):
+    if deployment is not None:
         card = _memory_model(model, deployment, chosen, loaded, revision, trust_remote_code)
-        if dry_run:
-            answer = dry_runs.of_deployment(card) if deployment else dry_runs.of_config(card, budget)
-        elif menu is None and not (answer := dry_runs.of_deployment(card)).fits:
-            # The weights need not be downloaded for this answer.
-            raise MixedqError("\n".join(answer.summary))
-        if answer is not None and dry_run and (has_only_config or not answer.fits):
-            return answer
+        # This answer needs no weights. It assumes the default menu, so it cannot refuse a run that has another.
+        answer = dry_runs.of_deployment(card) if dry_run or menu is None else None
+    if answer is not None and dry_run and (has_only_config or not answer.fits):
+        return answer
+    if answer is not None and not answer.fits:
+        raise MixedqError("\n".join(answer.summary))
     settings = ScoringSettings(strategy)
     if strategy == KL:
         settings = ScoringSettings(
