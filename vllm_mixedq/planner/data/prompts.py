@@ -82,6 +82,19 @@ _PROMPT_KINDS = (
     *(_ARTICLE, _PROGRAM, _CHAT, _PROSE, _MATHS, _ARTICLE, _PROGRAM, _CHAT),
     *(_LANGUAGE, _ARTICLE, _PROGRAM, _CHAT, _PROSE, _ARTICLE, _PROGRAM, _PROSE),
 )
+_KIND_NAMES = {
+    "prose": _ARTICLE + _PROSE,
+    "code": _PROGRAM,
+    "chat": _CHAT,
+    "maths": _MATHS,
+    "other languages": _LANGUAGE,
+}
+
+
+def held_out_kind(sample_idx: int) -> str:
+    """Return the kind of text that an evaluation sample has: prose, code, chat, maths or other languages."""
+    prompt = _PROMPT_KINDS[sample_idx % len(_PROMPT_KINDS)][0]
+    return next(name for name, prompts in _KIND_NAMES.items() if prompt in prompts)
 
 
 def prompt_for(sample_idx: int, chooser: random.Random, held_out: bool) -> Prompt:
