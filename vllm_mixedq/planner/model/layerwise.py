@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from vllm_mixedq.errors import CheckpointError, UnsupportedError, quoted
 from vllm_mixedq.numerics.kv_cache import rounded_cache
 from vllm_mixedq.numerics.quantizer import require_finite
 from vllm_mixedq.numerics.stored import info_of
+from vllm_mixedq.numerics.weights import QuantizedWeight, dequantize
 from vllm_mixedq.planner.model import kv_cache, weights
 from vllm_mixedq.planner.model.architecture import is_in_tower
 from vllm_mixedq.planner.model.calls import LayerCalls, SampleBatch, UntraceableError
@@ -42,6 +43,8 @@ class Model:
     """A Transformers model whose decoder layers are loaded, run and freed one at a time.
 
     A `layer_idx` of None stands for the modules outside the decoder layers: the embedding, the last norm and the head.
+    With a `matmul_dtype`, the decoder layers' matrices multiply in that type. Only experts are also held in it, since
+    a model's own code may read any other weight.
     """
 
     def __init__(
@@ -49,10 +52,12 @@ class Model:
         source: ModelFiles | str | os.PathLike[str],
         dtype: torch.dtype = torch.float32,
         device: torch.device | None = None,
+        *,
+        matmul_dtype: torch.dtype | None = None,
     ) -> None:
         extras.require("accelerate")
         self.files = source if isinstance(source, ModelFiles) else ModelFiles(source)
-        self.dtype = dtype
+        self.dtype, self.matmul_dtype = dtype, matmul_dtype or dtype
         self.device = device or default_device()
         self._skeleton = skeleton = Skeleton(self.files, dtype)
         self.network, self.config, self.layers = skeleton.network, skeleton.config, skeleton.layers
@@ -70,6 +75,8 @@ class Model:
         """What `load` applies."""
         self.cache_types: dict[int, str] = {}
         """What `advance` applies. A layer that is not listed has a 16-bit cache."""
+        self.rounded: Mapping[Matrix, QuantizedWeight] = {}
+        """Weights that `load` takes as they are, in place of rounding those on disk."""
         self._devices: dict[int | None, torch.device] = {}
         self._calls = LayerCalls(self.network if self.has_head else self.network.base_model, self.layers)
         self._outside = self._language_modules()
@@ -135,11 +142,16 @@ class Model:
         for path, module in self.modules_of(layer_idx):
             self._load_module(path, module, device)
         for unit in self.units_in(layer_idx):
+            is_narrow = self.matmul_dtype != self.dtype and not unit.is_protected
+            dtype = self.matmul_dtype if unit.num_experts else self.dtype
             for matrix in unit.matrices:
+                matrix.matmul_dtype = self.matmul_dtype if is_narrow else None
                 if matrix is self.head and self._shares_the_embedding():
                     matrix.weight = self.embedding.weight
+                elif matrix in self.rounded:
+                    matrix.weight = dequantize(self.rounded[matrix], dtype).to(device)
                 else:
-                    matrix.weight = weights.served_weight(self.read(matrix, device), self.plans[matrix]).to(self.dtype)
+                    matrix.weight = weights.served_weight(self.read(matrix, device), self.plans[matrix]).to(dtype)
             self._set_inputs(unit, device)
         if layer_idx is None and not self.has_head:
             is_as_stored = self.plans[self.embedding][0].is_as_stored

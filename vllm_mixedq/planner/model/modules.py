@@ -60,13 +60,21 @@ class Matrix(nn.Module):
         self.weight: Tensor = torch.empty(rows, cols, device="meta")
         self.bias = nn.Parameter(torch.empty(rows, device="meta"), requires_grad=False) if has_bias else None
         self.inputs: tuple[InputRounding, ...] = ()
+        self.matmul_dtype: torch.dtype | None = None
+        """A narrower type to multiply in. The output has the input's type all the same."""
 
     def forward(self, x: Tensor) -> Tensor:
         if len(self.inputs) <= 1:
-            return linear(self.inputs[0].apply(x) if self.inputs else x, self.weight, self.bias)
-        weights = self.weight.split([part.rows for part in self.inputs])
-        y = torch.cat([linear(part.apply(x), weight) for part, weight in zip(self.inputs, weights, strict=True)], -1)
+            return self._multiply(self.inputs[0].apply(x) if self.inputs else x, self.weight, self.bias)
+        pairs = zip(self.inputs, self.weight.split([part.rows for part in self.inputs]), strict=True)
+        y = torch.cat([self._multiply(part.apply(x), weight, None) for part, weight in pairs], -1)
         return y if self.bias is None else y + self.bias
+
+    def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if self.matmul_dtype is None:
+            return linear(x, weight, bias)
+        y = linear(x.to(self.matmul_dtype), weight.to(self.matmul_dtype)).to(x.dtype)
+        return y if bias is None else y + bias
 
     def extra_repr(self) -> str:
         return f"{self.name}, {self.rows} x {self.cols}"
