@@ -11,6 +11,7 @@ from vllm_mixedq.cli import arguments
 from vllm_mixedq.cli.quiet import quiet_libraries
 from vllm_mixedq.errors import printable
 from vllm_mixedq.planner.data.sample_size import QUANTIZE_SAMPLES
+from vllm_mixedq.schemes.schema import ROUNDINGS
 from vllm_mixedq.utils.formatting import format_bytes
 from vllm_mixedq.utils.spellings import tp_size
 
@@ -20,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_model(parser)
     arguments.add_recipe(parser, required=True)
     add("-o", "--output", metavar="FOLDER", help="where the checkpoint goes; the same command resumes a stopped run")
-    add("--rounding", choices=("rtn", "clip", "gptq"), help="gptq is best, and needs text; by default the recipe's")
+    add("--rounding", choices=ROUNDINGS, help="gptq is best, and needs text; by default the recipe's")
     arguments.add_samples(parser, "calibrate", QUANTIZE_SAMPLES)
     arguments.add_target(parser, "store this target's fallbacks; by default each GPU falls back at load", or_gpu=True)
     arguments.add_tensor_parallel_size(parser)

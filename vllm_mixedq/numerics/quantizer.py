@@ -87,7 +87,7 @@ def quantize_blocks(blocks: "Blocks", rounding: Rounding) -> QuantizedWeight:
     """Quantize a weight from its blocks' ranges. With `clip`, each block takes the clipping with the least error."""
     scheme = blocks.scheme
     scales, zeros = blocks.parameters(1.0)
-    if rounding == "clip":
+    if rounding != "rtn":
         least_error = blocks.squared_error(scales, zeros)
         for ratio in _POWER_OF_TWO_CLIP_RATIOS if scheme.scale is Scale.UE8M0 else _CLIP_RATIOS:
             other_scales, other_zeros = blocks.parameters(ratio)

@@ -15,7 +15,7 @@ from vllm_mixedq.errors import RecipeError, printable, quoted
 from vllm_mixedq.recipes.recipe import FORMAT_VERSION, InputChoice, Recipe, Rule, Settings
 from vllm_mixedq.schemes.kernel_support import parse_kernel
 from vllm_mixedq.schemes.names import parse_preset, parse_weight_or_preset
-from vllm_mixedq.schemes.schema import Preset, WeightScheme
+from vllm_mixedq.schemes.schema import ROUNDINGS, Preset, WeightScheme, data_free
 from vllm_mixedq.schemes.targets import parse_target
 
 MAX_RULES = 50_000
@@ -103,8 +103,8 @@ def _read_settings(fields: dict[str, Value], base: Settings) -> Settings:
     if fields["kernel"]:
         settings = replace(settings, kernel=fields["kernel"].parsed(parse_kernel))
     if fields["rounding"]:
-        rounding = fields["rounding"].one_of(("rtn", "clip", "gptq"))
-        settings = replace(settings, rounding="rtn" if rounding == "rtn" else "clip", is_gptq=rounding == "gptq")
+        rounding = fields["rounding"].one_of(ROUNDINGS)
+        settings = replace(settings, rounding=data_free(rounding), is_gptq=rounding == "gptq")
     return settings
 
 

@@ -4,7 +4,7 @@ Everywhere in the package, `None` in place of a scheme means the model's own 16-
 """
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, cast, get_args
 
 from vllm_mixedq.errors import RecipeError
 from vllm_mixedq.schemes.elements import E2M1, E4M3, INT8, Element, Scale
@@ -12,11 +12,18 @@ from vllm_mixedq.schemes.elements import E2M1, E4M3, INT8, Element, Scale
 WHOLE = -1
 """As the side of a block: the whole axis."""
 
-Rounding = Literal["rtn", "clip"]
+Rounding = Literal["rtn", "clip", "mse"]
+"""The roundings that need no text."""
+ROUNDINGS = (*get_args(Rounding), "gptq")
 
 _MAX_HADAMARD_BLOCK = 32
 # Stands in for a whole axis when schemes are ranked, so that the ranking needs no shape.
 _TYPICAL_AXIS = 4096
+
+
+def data_free(rounding: str) -> Rounding:
+    """Return what one of `ROUNDINGS` does where there is no text."""
+    return "clip" if rounding == "gptq" else cast(Rounding, rounding)
 
 
 def ceil_div(dividend: int, divisor: int) -> int:

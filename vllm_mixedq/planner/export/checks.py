@@ -17,6 +17,7 @@ from vllm_mixedq.recipes.plans import ShardPlan
 from vllm_mixedq.recipes.resolver import Resolver
 from vllm_mixedq.schemes.fallback import FallbackKind
 from vllm_mixedq.schemes.names import name_of
+from vllm_mixedq.schemes.schema import data_free
 from vllm_mixedq.utils.formatting import counted
 from vllm_mixedq.utils.messages import Messages
 
@@ -82,7 +83,7 @@ def export_plans(model: Model, resolver: Resolver, rounding: str | None, message
 def _with_rounding(plan: ShardPlan, rounding: str | None) -> ShardPlan:
     if rounding is None or plan.is_as_stored or plan.weight is None:
         return plan
-    return replace(plan, rounding="rtn" if rounding == "rtn" else "clip", is_gptq=rounding == "gptq")
+    return replace(plan, rounding=data_free(rounding), is_gptq=rounding == "gptq")
 
 
 def _fallbacks(plans: MatrixPlans) -> list[str]:

@@ -101,7 +101,7 @@ def _copying_bytes(sizes: list[int], pending: int) -> int:
 
 def _rounded_in(layer: LayerShape, plans: MatrixPlans, gptq_matrices: Collection[Matrix]) -> Iterator[_Rounded]:
     for unit in layer.units:
-        counts, written = dict.fromkeys(("gptq", "clip", "rtn"), 0.0), 0
+        counts, written = dict.fromkeys(("gptq", "mse", "clip", "rtn"), 0.0), 0
         for matrix in unit.unit.matrices:
             plan = plans[matrix][0]
             if plan.weight is not None and not plan.is_as_stored:
@@ -110,7 +110,7 @@ def _rounded_in(layer: LayerShape, plans: MatrixPlans, gptq_matrices: Collection
                 counts["gptq" if has_hessian else plan.rounding] += matrix.rows / unit.rows
             if plan.weight is not None or plan.storage is not None:
                 written += size_in_bytes(plan.weight, matrix.rows, matrix.cols)
-        yield _Rounded(unit, counts["gptq"], counts["clip"], counts["rtn"], written)
+        yield _Rounded(unit, counts["gptq"], counts["clip"] + counts["mse"], counts["rtn"], written)
 
 
 def _rounding_bytes(rounded: _Rounded) -> int:

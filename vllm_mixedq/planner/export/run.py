@@ -43,7 +43,7 @@ from vllm_mixedq.utils.messages import Messages
 from vllm_mixedq.utils.progress import progress_bar
 from vllm_mixedq.utils.spellings import tp_size
 
-ExportRounding = Literal["rtn", "clip", "gptq"]
+ExportRounding = Literal["rtn", "clip", "mse", "gptq"]
 
 # It has every type that compressed-tensors stores but INT4 inputs. An older GPU falls back when it loads.
 _WIDEST_TARGET = parse_target("sm100")
@@ -97,7 +97,7 @@ def quantize(
     )
     tp = tp_size(tensor_parallel_size=tensor_parallel_size, tp=tp)
     if rounding not in (None, *get_args(ExportRounding)):
-        raise RecipeError(f"unknown rounding {quoted(rounding)}. Use rtn, clip or gptq.")
+        raise RecipeError(f"unknown rounding {quoted(rounding)}. Use rtn, clip, mse or gptq.")
     loaded, recipe_text, messages = load_recipe(recipe), recipe_copy.recipe_text(recipe), Messages(say)
     chosen = read_target(gpu=gpu, target=target or None) or loaded.target or _WIDEST_TARGET
     folder = Path(output).expanduser()

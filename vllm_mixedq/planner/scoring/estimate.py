@@ -149,7 +149,7 @@ def _add_rounding(work: Work, unit: UnitShape, changes: Sequence[Change]) -> Non
             count = SAMPLED_ROWS * unit.cols
             if _rounds_whole_matrices(change):
                 count = unit.num_weights * min(unit.num_matrices, SAMPLED_ROWS) // unit.num_matrices
-            work[Step.CLIP if change.rounding == "clip" else Step.RTN] += count
+            work[Step.CLIP if change.rounding in ("clip", "mse") else Step.RTN] += count
             work[Step.DEQUANTIZE] += count
             work[Step.CALL] += 40
 

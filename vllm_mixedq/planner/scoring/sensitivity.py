@@ -24,7 +24,7 @@ from vllm_mixedq.planner.model.units import Unit
 from vllm_mixedq.planner.scoring.gradients import GradientTrace
 from vllm_mixedq.planner.scoring.scores import CacheChange, Change, InputChange, WeightChange
 from vllm_mixedq.schemes.elements import Scale
-from vllm_mixedq.schemes.schema import WHOLE, WeightScheme, hadamard_block
+from vllm_mixedq.schemes.schema import WHOLE, WeightScheme, data_free, hadamard_block
 
 SAMPLED_ROWS = 96
 
@@ -75,7 +75,7 @@ def rounding_error(weight: Tensor, scheme: WeightScheme, rounding: str) -> Tenso
     if rounding == "gptq" and is_grouped and scheme.element.is_integer and not scheme.zero_point:
         return _error_with_signed_scales(weight, scheme)
     block = hadamard_block(scheme, None, weight.shape[1])
-    return dequantize(quantize(weight, scheme, "clip" if rounding == "clip" else "rtn", block)).sub_(weight)
+    return dequantize(quantize(weight, scheme, "rtn" if rounding == "gptq" else data_free(rounding), block)).sub_(weight)
 
 
 def _error_with_signed_scales(weight: Tensor, scheme: WeightScheme) -> Tensor:

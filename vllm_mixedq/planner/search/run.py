@@ -34,6 +34,7 @@ from vllm_mixedq.recipes.recipe import Recipe
 from vllm_mixedq.recipes.resolver import Resolver
 from vllm_mixedq.schemes.deployment import Deployment, read_deployment, read_target
 from vllm_mixedq.schemes.kernel_support import Machine
+from vllm_mixedq.schemes.schema import ROUNDINGS
 from vllm_mixedq.schemes.targets import Target
 from vllm_mixedq.utils import extras
 from vllm_mixedq.utils.messages import Messages
@@ -42,7 +43,6 @@ from vllm_mixedq.utils.spellings import tp_size
 if TYPE_CHECKING:
     from vllm_mixedq.engine.tools.memory.model import MemoryModel
 
-ROUNDINGS = ("rtn", "clip", "gptq")
 MEMORY_MODES = ("auto", "full", "multi_gpu", "low_memory", "offload")
 
 
