@@ -75,7 +75,9 @@ def rounding_error(weight: Tensor, scheme: WeightScheme, rounding: str) -> Tenso
     if rounding == "gptq" and is_grouped and scheme.element.is_integer and not scheme.zero_point:
         return _error_with_signed_scales(weight, scheme)
     block = hadamard_block(scheme, None, weight.shape[1])
-    return dequantize(quantize(weight, scheme, "rtn" if rounding == "gptq" else data_free(rounding), block)).sub_(weight)
+    return dequantize(quantize(weight, scheme, "rtn" if rounding == "gptq" else data_free(rounding), block)).sub_(
+        weight
+    )
 
 
 def _error_with_signed_scales(weight: Tensor, scheme: WeightScheme) -> Tensor:
