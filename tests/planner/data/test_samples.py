@@ -142,19 +142,20 @@ def test_token_ids_are_used_as_they_are_within_the_vocabulary(model, tmp_path, m
 def test_own_text_is_sampled_from_the_model_and_cached_by_its_content(model, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
     first = samples_of(model, None, 32, 96)
+    held_out = samples_of(model, None, 32, 96, held_out=True)
     with torch.no_grad():
-        log_p = load_reference(model)(first).logits[:, -17:-1].log_softmax(-1)
+        log_p = load_reference(model)(held_out).logits[:, -17:-1].log_softmax(-1)
     # A sample's mean log-probability is minus the entropy. Another sample's tokens are far less likely.
-    sampled, shuffled = (log_p.gather(2, tokens[:, -16:, None]).mean() for tokens in (first, first.roll(1, 0)))
+    sampled, shuffled = (log_p.gather(2, tokens[:, -16:, None]).mean() for tokens in (held_out, held_out.roll(1, 0)))
     assert abs(sampled - (log_p.exp() * log_p).sum(-1).mean()) < 0.3 < sampled - shuffled
 
     copy = shutil.copytree(model, tmp_path / "copy")
     with monkeypatch.context() as patch:
         patch.setattr(self_generated, "load_whole", pytest.fail)
         assert samples_of(copy, None, 5, 96).equal(first[:5])
-    (cached,) = (tmp_path / "cache").rglob("*.json")
+    (cached,) = (tmp_path / "cache").rglob("calibration*.json")
     cached.write_text('{"version": 1, "wind')
     assert samples_of(model, None, 32, 96).equal(first)
-    assert not (samples_of(model, None, 32, 96, held_out=True) == first).all(1).any()
+    assert not (held_out == first).all(1).any()
     write_model(copy, "llama", num_hidden_layers=1, seed=1)
     assert not samples_of(str(copy), None, 32, 96).equal(first)

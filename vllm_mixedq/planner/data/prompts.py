@@ -1,4 +1,4 @@
-"""The prompts from which the model generates its own text. Kinds alternate, so a few samples cover them all."""
+"""The held-out prompts, from which the model writes its evaluation text. Changing them changes what `eval` measures."""
 
 import random
 from typing import NamedTuple
@@ -9,20 +9,11 @@ class Prompt(NamedTuple):
     is_chat: bool = False
 
 
-_TOPICS = (  # noqa: SIM905
-    "volcanoes; the Ottoman navy; jazz piano; vaccination; medieval bridges; inflation; chess openings; coral reefs; "
-    "railway signalling; the 1970 World Cup; contract law; sourdough; black holes; Japanese cinema; sleep; "
-    "wind turbines; Roman roads; elections; beekeeping; tropical storms; video games; Gothic cathedrals; "
-    "antibiotics; mortgages; a long siege; bird migration; television comedy; cricket; ancient poetry; "
-    "aircraft carriers; fungi; pop music; mountain rescue; cryptography; river trade; child care; opera; highways; "
-    "protein folding; job interviews"
-).split("; ")
-_TASKS = (  # noqa: SIM905
-    "parse a date; merge two sorted lists; retry a failed request; walk a directory tree; cache results; "
-    "validate an address; read a CSV file; find the shortest path; format a table; schedule jobs; "
-    "decode a binary header; multiply matrices; manage a pool of threads; tokenize an expression; rotate log files; "
-    "compare version numbers"
-).split("; ")
+TOPICS = (
+    *("vaccination", "coral reefs", "sourdough", "wind turbines", "tropical storms"),
+    *("mortgages", "cricket", "pop music", "child care", "job interviews"),
+)
+TASKS = ("walk a directory tree", "find the shortest path", "multiply matrices", "compare version numbers")
 
 _ARTICLES = (
     "{Topic}\n\nFrom the encyclopedia\n\n",
@@ -97,12 +88,9 @@ def held_out_kind(sample_idx: int) -> str:
     return next(name for name, prompts in _KIND_NAMES.items() if prompt in prompts)
 
 
-def prompt_for(sample_idx: int, chooser: random.Random, held_out: bool) -> Prompt:
-    """Return a sample's prompt. Every fourth topic and task is held out for evaluation."""
-    topic, task = (
-        chooser.choice([subject for number, subject in enumerate(subjects) if (number % 4 == 3) == held_out])
-        for subjects in (_TOPICS, _TASKS)
-    )
+def held_out_prompt(sample_idx: int, chooser: random.Random) -> Prompt:
+    """Return an evaluation sample's prompt. Kinds alternate, so a few samples cover them all."""
+    topic, task = chooser.choice(TOPICS), chooser.choice(TASKS)
     template = chooser.choice(_PROMPT_KINDS[sample_idx % len(_PROMPT_KINDS)])
     words = {"topic": topic, "task": task, "Topic": topic[0].upper() + topic[1:], "Task": task[0].upper() + task[1:]}
     text = template.text.format(**words, year=chooser.randrange(1700, 2024), day=chooser.randrange(2, 29))

@@ -1,6 +1,7 @@
 """Text that the model writes itself, so that calibration and evaluation need no data."""
 
 import contextlib
+import itertools
 import logging
 import random
 from collections import deque
@@ -12,7 +13,8 @@ import torch
 from torch import Tensor
 
 from vllm_mixedq.errors import CheckpointError, MixedqError, UnsupportedError, printable, quoted
-from vllm_mixedq.planner.data.prompts import prompt_for
+from vllm_mixedq.planner.data.calibration_prompts import KINDS, calibration_tokens
+from vllm_mixedq.planner.data.prompts import held_out_prompt
 from vllm_mixedq.planner.data.sample_size import SampleSize
 from vllm_mixedq.planner.data.text_model import (
     BATCH_SIZE,
@@ -34,7 +36,7 @@ from vllm_mixedq.utils.formatting import cause_of
 from vllm_mixedq.utils.progress import progress_bar
 
 FORMAT_VERSION = 1
-"""Raise it when the prompts or the sampling change."""
+"""Raise it when the held-out prompts or their sampling change. Calibration samples of any prompts serve."""
 
 # What Transformers calls the KV cache depends on the release and the model.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
@@ -96,11 +98,13 @@ def _generate_batch(
     """
     network, name = model.network, quoted(model.files.source)
     choosers = [random.Random(f"{held_out} {number}") for number in numbers]
+    documents = [itertools.count() for _ in numbers]
     opening = start_tokens(tokenizer)
 
     def prompt_tokens(row: int) -> list[int]:
-        prompt = prompt_for(numbers[row], choosers[row], held_out)
-        if prompt.is_chat:
+        if not held_out:
+            tokens = calibration_tokens(tokenizer, numbers[row], next(documents[row]))
+        elif (prompt := held_out_prompt(numbers[row], choosers[row])).is_chat:
             tokens = chat_tokens(tokenizer, [{"role": "user", "content": prompt.text}], awaits_answer=True)
         else:
             tokens = text_tokens(tokenizer, prompt.text)
@@ -131,7 +135,21 @@ def _generate_batch(
                 prompt.extend(prompt_tokens(row))
         columns.append(column)
         advance()
-    return torch.tensor(columns).T.contiguous()
+    samples = torch.tensor(columns).T.contiguous()
+    return samples if held_out else _some_begun_mid_text(samples, numbers, len(opening))
+
+
+def _some_begun_mid_text(samples: Tensor, numbers: range, num_start_tokens: int) -> Tensor:
+    """Rotate every other sample of each kind, after its start tokens.
+
+    A window's first token becomes an attention sink, and carries most of the damage to Q, K and V. With no start token
+    it can be any token at all, and not only one that begins a document.
+    """
+    for sample, number in zip(samples, numbers, strict=True):
+        text = sample[num_start_tokens:]
+        if (number + number // len(KINDS)) % 2 and len(text) > 1:
+            text.copy_(text.roll(random.Random(f"start {number}").randrange(1, len(text))))
+    return samples
 
 
 class TextCache:

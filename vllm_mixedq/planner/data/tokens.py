@@ -11,6 +11,8 @@ from vllm_mixedq.planner.model.source.files import ModelFiles
 from vllm_mixedq.utils.formatting import cause_of
 
 _PROBE = "probe0text"
+# Qwen's and GLM's name for it, and Granite's and DeepSeek's.
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
 # The shortest chat in which a role is in its usual place. Any other role follows the assistant.
 _PROBE_ROLES = {
     "system": ("system", "user"),
@@ -61,13 +63,15 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._is_dropped: dict[str, bool] = {}
 
-    def tokens(self, chat: Chat, *, awaits_answer: bool = False) -> list[int]:
+    def tokens(self, chat: Chat, *, awaits_answer: bool = False, thinks: bool | None = None) -> list[int]:
+        """Return a chat's tokens. `thinks` turns a thinking mode on or off, where the template has one."""
         if self._tokenizer.chat_template:
+            switches = {} if thinks is None else dict.fromkeys(_THINKING_SWITCHES, thinks)
             text = self._tokenizer.apply_chat_template(
-                self._adapted(chat), tools=chat.tools, tokenize=False, add_generation_prompt=awaits_answer
+                self._adapted(chat), tools=chat.tools, tokenize=False, add_generation_prompt=awaits_answer, **switches
             )
         else:
-            text = _plain_text(chat) + ("Assistant:" if awaits_answer else "")
+            text = plain_text(chat, awaits_answer=awaits_answer)
         # A tool call may hold a lone surrogate, as any JSON may.
         return text_tokens(self._tokenizer, text.encode(errors="replace").decode())
 
@@ -124,7 +128,8 @@ def _as_parts(text: str) -> list[dict[str, str]]:
     return [{"type": "text", "text": text}]
 
 
-def _plain_text(chat: Chat) -> str:
+def plain_text(chat: Chat, *, awaits_answer: bool) -> str:
+    """Return a chat with each message after the name of its role."""
     turns = [f"Tools: {json.dumps(chat.tools, ensure_ascii=False, default=str)}"] if chat.tools else []
     for message in chat.messages:
         calls = [
@@ -132,4 +137,4 @@ def _plain_text(chat: Chat) -> str:
         ]
         pieces = [str(message.get("reasoning") or ""), message["content"], *calls]
         turns.append(f"{message['role'].title()}: " + "\n".join(filter(None, pieces)))
-    return "".join(f"{turn}\n\n" for turn in turns)
+    return "".join(f"{turn}\n\n" for turn in turns) + ("Assistant:" if awaits_answer else "")
