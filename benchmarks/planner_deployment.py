@@ -16,7 +16,7 @@ from vllm_mixedq import plan
 from vllm_mixedq.engine.tools.memory.model import MemoryModel
 from vllm_mixedq.planner.data.sample_size import SampleSize
 from vllm_mixedq.planner.data.samples import load_samples
-from vllm_mixedq.planner.evaluation import compare
+from vllm_mixedq.planner.evaluation.divergence import at_the_head
 from vllm_mixedq.planner.model.forward import last_hidden_states
 from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.planner.search.deployment import CacheTypes, DeploymentSolver
@@ -72,6 +72,8 @@ def measure(options: argparse.Namespace) -> Iterator[dict[str, object]]:
             recipe = yaml.safe_load(reporter.text([], picks, types))
             quantized.plans = quantized.resolve(quantized.resolver(load_recipe(recipe), CPU))
             quantized.cache_types = dict(types)
+            hidden = last_hidden_states(quantized, tokens, "Running the quantized model")
+            found = at_the_head(base, quantized, tokens=tokens, base_hidden=base_hidden, hidden=hidden)
             yield {
                 "bits": bits,
                 "bytes": size,
@@ -80,7 +82,7 @@ def measure(options: argparse.Namespace) -> Iterator[dict[str, object]]:
                 "weight_bits": problem.outline.bits(problem.resolved(picks)),
                 "kv_cache": recipe["kv_cache"],
                 "predicted_kl": predicted,
-                "kl": compare(base, quantized, tokens, base_hidden)[0].mean().item(),
+                "kl": found.kl.mean().item(),
             }
 
 

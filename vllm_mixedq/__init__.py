@@ -11,7 +11,7 @@ from vllm_mixedq.errors import CheckpointError, MixedqError, RecipeError, Unsupp
 if TYPE_CHECKING:
     from vllm_mixedq.engine.tools.explain import explain
     from vllm_mixedq.kernels.layers.quantized_linear import QuantizedLinear, quantize_linear
-    from vllm_mixedq.planner.evaluation import Evaluation, evaluate
+    from vllm_mixedq.planner.evaluation import Comparison, Evaluation, compare, evaluate
     from vllm_mixedq.planner.export.run import Export, quantize
     from vllm_mixedq.planner.search.report import Plan
     from vllm_mixedq.planner.search.run import plan
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "CheckpointError",
+    "Comparison",
     "Evaluation",
     "Export",
     "MixedqError",
@@ -26,6 +27,7 @@ __all__ = [
     "QuantizedLinear",
     "RecipeError",
     "UnsupportedError",
+    "compare",
     "evaluate",
     "explain",
     "plan",
@@ -36,6 +38,8 @@ __all__ = [
 
 _LAZY_NAMES = {
     "explain": "engine.tools.explain",
+    "Comparison": "planner.evaluation",
+    "compare": "planner.evaluation",
     "Evaluation": "planner.evaluation",
     "evaluate": "planner.evaluation",
     "Export": "planner.export.run",

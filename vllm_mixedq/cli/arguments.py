@@ -13,9 +13,9 @@ _RECIPE_HELP = "a file, a weight name, or an inline mapping"
 _TARGET_HELP = "cpu, sm75 to sm121, or a card; by default the recipe's, or this machine"
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
+def add_model(parser: argparse.ArgumentParser, *, many: bool = False) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a hub id or a folder")
+    add("models" if many else "model", metavar="MODEL", nargs="+" if many else None, help="a hub id or a folder")
     add("--revision", metavar="REV", help="a hub model's branch, tag or commit")
     add("--trust-remote-code", action="store_true", help="let the model's own Python code run")
 
@@ -66,9 +66,10 @@ def say(text: str) -> None:
     print(printable(text), file=sys.stderr)
 
 
-def add_samples(parser: argparse.ArgumentParser, verb: str, default: SampleSize) -> None:
+def add_samples(parser: argparse.ArgumentParser, verb: str, default: SampleSize, *, many: bool = False) -> None:
     data_help = "a file, a folder, or a hub data set as owner/name[:config][:split]; by default the model's own text"
-    parser.add_argument("--data", metavar="DATA", help=data_help)
+    data_help += "; repeat it for a row of each" if many else ""
+    parser.add_argument("--data", metavar="DATA", action="append" if many else "store", help=data_help)
     _add_count(parser, "--num-calibration-samples", "--windows", f"samples of text to {verb} on", default.num_samples)
     _add_count(parser, "--max-seq-length", "--length", "tokens in each sample", default.seq_length)
 

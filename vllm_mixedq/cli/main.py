@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from vllm_mixedq import __version__
-from vllm_mixedq.cli import arguments, plan, quantize
+from vllm_mixedq.cli import arguments, evaluate, plan, quantize
 from vllm_mixedq.cli.quiet import quiet_libraries
 from vllm_mixedq.errors import MixedqError, did_you_mean, quoted
 from vllm_mixedq.utils.progress import with_progress
@@ -93,7 +93,7 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
         ("doctor", doctor, None),
         ("plan", plan.plan, plan.add_plan_arguments),
         ("quantize", quantize.quantize, quantize.add_arguments),
-        ("eval", plan.evaluate, plan.add_eval_arguments),
+        ("eval", evaluate.evaluate, evaluate.add_arguments),
     ):
         command = commands.add_parser(name, help=run.__doc__, description=run.__doc__, allow_abbrev=False)
         command.set_defaults(run=run)

@@ -1,21 +1,15 @@
-"""`mixedq plan` and `mixedq eval`."""
+"""`mixedq plan`."""
 
 import argparse
 import json
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from vllm_mixedq.cli import arguments
 from vllm_mixedq.cli.quiet import quiet_libraries
 from vllm_mixedq.errors import MixedqError, printable
-from vllm_mixedq.planner.data.sample_size import EVAL_SAMPLES, PLAN_SAMPLES
-from vllm_mixedq.planner.data.sources import data_name
+from vllm_mixedq.planner.data.sample_size import PLAN_SAMPLES
 from vllm_mixedq.utils import output
-from vllm_mixedq.utils.formatting import format_bytes, format_table
-
-if TYPE_CHECKING:
-    from vllm_mixedq.planner.evaluation import Evaluation
 
 
 def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,17 +36,6 @@ def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
     add("--plot", metavar="FILE", help="draw the plan as .png, .svg or .pdf")
     add("--force", action="store_true", help="replace files that exist")
     arguments.add_dry_run(parser)
-
-
-def add_eval_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    arguments.add_model(parser)
-    arguments.add_recipe(parser)
-    add("--base", metavar="MODEL", help="what to compare with; by default MODEL as it is stored")
-    arguments.add_target(parser, or_gpu=True)
-    arguments.add_samples(parser, "evaluate", EVAL_SAMPLES)
-    add("--update-card", action="store_true", help="write the result into the model card of MODEL, an export")
-    arguments.add_json(parser)
 
 
 def plan(options: argparse.Namespace) -> int:
@@ -82,40 +65,6 @@ def plan(options: argparse.Namespace) -> int:
     if options.context or options.max_model_len:
         print(f"Serve it with: {printable(result.serve_command(path))}")
     return 0
-
-
-def evaluate(options: argparse.Namespace) -> int:
-    """Measure a recipe's or a quantized checkpoint's KL from the base model, its perplexity and its true bits."""
-    with quiet_libraries():
-        from vllm_mixedq.planner import evaluation
-        from vllm_mixedq.planner.export.folder import model_card
-
-        if options.update_card:
-            if options.recipe is not None or options.base is None:
-                raise MixedqError("--update-card measures an export as it is stored. Give --base, and no --recipe.")
-            model_card.require_card(options.model)
-        result = evaluation.evaluate(**arguments.given(options, "json", "update_card"), say=arguments.say)
-    _print_evaluation(result, options.json)
-    if options.update_card:
-        text = "the base model's own text" if options.data is None else data_name(options.data)
-        arguments.say(f"updated {model_card.record_kl(options.model, result, base=options.base, text=text)}")
-    return 0
-
-
-def _print_evaluation(result: "Evaluation", is_json: bool) -> None:
-    if is_json:
-        print(json.dumps(result.to_dict(), indent=1))
-        return
-    error = "" if result.kl_se is None else f" +- {result.kl_se:.2g}"
-    rows = [
-        ("KL", f"{result.kl:.4g}{error}, over {result.tokens:,} tokens, on {result.target}"),
-        ("top-1", f"{result.top1:.1%} the same as the base"),
-        ("perplexity", f"{result.ppl:.3f}, and {result.base_ppl:.3f} for the base"),
-        ("bits", f"{result.bits:.3f} a weight, and {format_bytes(result.total_bytes)} in all"),
-    ]
-    if result.kv_cache != "none":
-        rows.append(("KV cache", result.kv_cache if isinstance(result.kv_cache, str) else json.dumps(result.kv_cache)))
-    print(*format_table(rows, num_right_aligned=0), sep="\n")
 
 
 def _require_distinct(options: argparse.Namespace) -> None:

@@ -20,6 +20,11 @@ def format_speedups(decode: float, prefill: float) -> str:
     return f"{first}x the speed of 16 bits in decode, {second}x in prefill"
 
 
+def with_error(value: float, error: float | None, digits: int = 3) -> str:
+    """Return "0.0419 +- 0.0019", or the value alone if it has no standard error."""
+    return f"{value:.{digits}g}" + ("" if error is None else f" +- {error:.2g}")
+
+
 def counted(count: int, noun: str) -> str:
     """Return "1 layer" or "2 layers"."""
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

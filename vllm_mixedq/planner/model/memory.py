@@ -252,7 +252,7 @@ class Offloader:
             folder = printable(str(self._scratch or tempfile.gettempdir()))
             raise MixedqError(
                 f"offload cannot save the layers' inputs in {folder} ({cause_of(failure)}). "
-                "Free some space there, or put --scores on another disk."
+                f"Free some space there, or put {'--scores' if self._scratch else 'TMPDIR'} on another disk."
             ) from None
 
 
