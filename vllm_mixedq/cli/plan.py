@@ -23,7 +23,7 @@ def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
     budget("--speedup", metavar="X", type=float, help="of the linear layers' decoding, over 16 bits")
     arguments.add_deployment(parser)
     arguments.add_recipe(parser, "a recipe to start from; its rules are locked")
-    add("--menu", metavar="A,B", help="the weight schemes to choose from; by default 3 to 8 bits, FP8 and none")
+    add("--menu", metavar="A,B", help="the weight schemes to choose from; by default 2 to 8 bits, FP8 and none")
     add("--rounding", metavar="rtn|clip|mse|gptq", help="the rounding that will ship; by default the recipe's, or rtn")
     arguments.add_target(parser)
     add("--portable", action="store_true", help="choose only what stock vLLM loads after `mixedq quantize`")

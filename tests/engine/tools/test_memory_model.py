@@ -95,7 +95,9 @@ def test_shared_caches_and_recurrent_layers_have_no_type_to_choose(tmp_path):
 def test_a_fit_trades_the_cache_against_the_weights(dense):
     fit = memory_of(dense, gpu="cpu:96MiB", context=8192, overhead=0).fit()
     options = {option.kv_cache: option for option in fit.options}
-    assert not options["none"].fits and options["fp8"].fits
+    assert options["none"].bits == pytest.approx((96 - 64) * 8 / 81.5, abs=0.02) and options["fp8"].fits
+    tighter = memory_of(dense, gpu="cpu:85MiB", context=8192, overhead=0).fit()
+    assert [option.kv_cache for option in tighter.options if not option.fits] == ["none"]
     # 80 Mi weights in the MLPs, the embedding and the head, and 1.5 Mi in attention.
     assert options["fp8"].bits == pytest.approx((96 - 32) * 8 / 81.5, abs=0.02)
     assert (fit.fits, fit.kv_cache, fit.nearest) == (True, "fp8", [])

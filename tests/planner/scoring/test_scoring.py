@@ -15,6 +15,8 @@ from vllm_mixedq.planner.model.memory import FreeMemory, MemoryNeeds, choose_pla
 from vllm_mixedq.planner.scoring import run as scoring
 from vllm_mixedq.planner.scoring import sensitivity
 from vllm_mixedq.planner.scoring.data_free import is_picked_layer
+from vllm_mixedq.planner.scoring.parts import shrunk
+from vllm_mixedq.planner.scoring.scores import WeightChange
 from vllm_mixedq.schemes.names import parse_weight
 
 GIB = 1 << 30
@@ -40,6 +42,25 @@ def test_predicted_kl_is_near_measured(model, recipe, text, request):
     model, common = request.getfixturevalue(model), {"target": "sm90", "data": text, "windows": 16, "length": 32}
     planned = plan(model, bits=16, menu=recipe["weight"], recipe=recipe, **common)
     assert planned.predicted_kl == pytest.approx(evaluate(model, planned.recipe, **common).kl, rel=0.25)
+
+
+def test_experts_scores_move_toward_their_mean_and_more_so_with_few_tokens():
+    scores = shrunk([8, 8, 1, 3, 0], [1000, 4, 1000, 1000, 0])
+    assert sum(scores) == pytest.approx(20) and scores[4] == 4
+    assert 1 < scores[2] < scores[3] < scores[4] < scores[1] < scores[0] < 8
+    assert shrunk([6, 2], [10**6, 10**6]) == pytest.approx([5.4, 2.6], rel=1e-4)
+
+
+def test_each_of_q_k_and_v_is_predicted_near_its_measured_kl(dense, text):
+    common = {"target": "sm90", "data": text, "windows": 16, "length": 32}
+    scores = plan(dense, bits=16, menu="int5_g32_zp", **common)._problem.scores
+    unit, change = "model.layers.0.self_attn", WeightChange(parse_weight("int5_g32_zp"), "rtn")
+    predicted = scores.of_parts(f"{unit}.qkv_proj", [change], 3)
+    assert predicted.sum() == pytest.approx(scores.of(f"{unit}.qkv_proj", {change: 1}))
+    assert predicted.max() > 2 * predicted.min()
+    for leaf, kl in zip("qkv", predicted, strict=True):
+        recipe = {"weight": "none", "fused": "split", "dynamic": {f"+:{unit}.{leaf}_proj": "int5_g32_zp"}}
+        assert kl == pytest.approx(evaluate(dense, recipe, **common).kl, rel=0.15)
 
 
 def test_sampled_rows_stand_for_all():

@@ -58,7 +58,8 @@ def test_a_planted_sensitive_layer_is_protected_within_the_budget(dense, common,
     assert 5.95 < result.bits == 8 * sum(layer.bytes for layer in layers) / weights <= 6
     assert not any("promoted" in step for layer in layers for step in layer.fallbacks)
     with serve(model, str(tmp_path / "recipe.yaml")) as llm:
-        assert {name: weight for name, weight, _, _ in built_layers(llm)} == result.schemes
+        built = {(name, weight) for name, weight, _, _ in built_layers(llm)}
+        assert built == {(name, weight) for name, label in result.schemes.items() for weight in label.split("+")}
         assert len(generate(llm, [1, 2, 3], max_tokens=2, detokenize=False).outputs[0].token_ids) == 2
     assert evaluate(model, result.recipe, **common).kl < 0.5 * evaluate(model, "int6_g128_zp", **common).kl
 

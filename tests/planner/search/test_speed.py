@@ -82,8 +82,8 @@ def test_a_budget_that_needs_slow_schemes_gets_them(dense, slow_3_bits):
     result = plan(dense, bits=3.6, **ON_A100)
     assert result.bits <= 3.6
     assert "--bits 3.6 needs schemes" in result.warnings[0] and "a wider scheme would be faster" in result.warnings[1]
-    with pytest.raises(MixedqError, match=r"the nearest is --bits 3\.12"):
-        plan(dense, bits=3, **ON_A100)
+    with pytest.raises(MixedqError, match=r"the nearest is --bits 2\.12"):
+        plan(dense, bits=2, **ON_A100)
 
 
 def test_tied_experts_lose_the_same_schemes(sparse, free_launches, monkeypatch):

@@ -29,6 +29,7 @@ class SampleSize(NamedTuple):
 
 
 PLAN_SAMPLES = SampleSize(8, 256)
+GPTQ_PLAN_SAMPLES = PLAN_SAMPLES._replace(num_samples=32)
 QUANTIZE_SAMPLES = SampleSize(64, 256)
 EVAL_SAMPLES = SampleSize(16, 512)
 

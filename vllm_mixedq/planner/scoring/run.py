@@ -28,10 +28,10 @@ from vllm_mixedq.planner.scoring.scores import (
     KL,
     CacheChange,
     Change,
+    Found,
     InputChange,
     ScoreRequests,
     Scores,
-    Sensitivities,
     cache_unit,
 )
 from vllm_mixedq.planner.scoring.vocabulary import embedding_damage, head_damage
@@ -69,21 +69,17 @@ def score(
         placement = memory.choose_placement(mode, needs, free, model.device.type)
         say(f"memory: {placement.mode} ({placement.why})")
         try:
-            found: Sensitivities = defaultdict(dict)
             for length, asked in _by_length(requests).items():
                 own = resume if length is None else _ResumeFile(None, scores, asked, say)
                 with memory.Offloader(model, placement, path.parent if path else None) as offloader:
-                    for unit, values in _by_gradients(model, offloader, tokens[:, :length], asked, own).items():
-                        found[unit] |= values
+                    scores.add(_by_gradients(model, offloader, tokens[:, :length], asked, own))
         except torch.OutOfMemoryError:
             fix = "Use a smaller --num-calibration-samples"
             if placement.mode != "offload":
                 fix += " or --memory offload"
             raise MixedqError(f"the device ran out of memory in the mode {placement.mode}. {fix}.") from None
     else:
-        found = _by_weights(model, requests, scores.settings.strategy)
-    for unit, values in found.items():
-        scores.sensitivity.setdefault(unit, {}).update(values)
+        scores.add(_by_weights(model, requests, scores.settings.strategy))
     try:
         save_scores(scores)
     except MixedqError as failure:
@@ -101,8 +97,8 @@ def _by_length(requests: ScoreRequests) -> dict[int | None, ScoreRequests]:
     return {length: dict(group) for length, group in groups.items()}
 
 
-def _by_weights(model: Model, requests: ScoreRequests, strategy: str) -> Sensitivities:
-    found: Sensitivities = {}
+def _by_weights(model: Model, requests: ScoreRequests, strategy: str) -> Found:
+    found: Found = {}
     for layer_idx in with_progress([*range(len(model.layers)), None], "Scoring"):
         if units := [unit for unit in model.units_in(layer_idx) if unit.name in requests]:
             with model.loaded(layer_idx):
@@ -112,7 +108,7 @@ def _by_weights(model: Model, requests: ScoreRequests, strategy: str) -> Sensiti
 
 def _by_gradients(
     model: Model, offloader: memory.Offloader, tokens: Tensor, requests: ScoreRequests, resume: "_ResumeFile"
-) -> Sensitivities:
+) -> Found:
     has_inputs = any(isinstance(change, InputChange) for changes in requests.values() for change in changes)
     size = SampleSize(num_samples=tokens.shape[0], seq_length=tokens.shape[1])
     sweep = GradientSweep(model, offloader, tokens, with_input_gradients=has_inputs)
@@ -159,7 +155,7 @@ class _ResumeFile:
         self._say = say
         self._saved_at = time.monotonic()
 
-    def load(self) -> tuple[int, Tensor, Sensitivities] | None:
+    def load(self) -> tuple[int, Tensor, Found] | None:
         """Return the layers left, the gradient and the scores so far, or None if this run has no sound file."""
         with contextlib.suppress(OSError, SafetensorError, ValueError, KeyError, TypeError):
             with safe_open(str(self._path), "pt") as file:
@@ -174,7 +170,7 @@ class _ResumeFile:
                 return state["blocks_left"], gradient, state["damage"]
         return None
 
-    def save(self, layers_left: int, gradient: Tensor, found: Sensitivities) -> None:
+    def save(self, layers_left: int, gradient: Tensor, found: Found) -> None:
         """Save the state, unless that was done in the last few seconds."""
         if self._path is None or time.monotonic() - self._saved_at < SECONDS_BETWEEN_SAVES:
             return

@@ -3,10 +3,12 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from vllm_mixedq.documents.files import read_text
 from vllm_mixedq.errors import MixedqError, printable, quoted
@@ -72,6 +74,8 @@ ScoreRequests = Mapping[str, Sequence[Change]]
 """The changes that are to be scored, by unit."""
 Sensitivities = dict[str, dict[str, float]]
 """The score of each change, by unit and then by the change's name."""
+Found = dict[str, Mapping[str, float | list[float]]]
+"""New scores, by unit and change. A list has the score of each of the unit's parts."""
 
 
 def changes_of(plans: Sequence[ShardPlan], is_gptq: bool) -> dict[Change, float]:
@@ -117,6 +121,11 @@ class Scores:
     sensitivity: Sensitivities = field(default_factory=dict)
     """Under the `kl` strategy each is a predicted KL in nats a token, and those of different units add up."""
 
+    part_shares: dict[str, dict[str, list[float]]] = field(default_factory=dict)
+    """Each part's share of a score in `sensitivity`, for the units that have parts. Release 0.1.0 saved none."""
+    has_parts: bool = True
+    """False for a file as release 0.1.0 left it."""
+
     def __str__(self) -> str:
         if self.settings.strategy != KL:
             return f"{self.settings.strategy}, with no data"
@@ -133,6 +142,28 @@ class Scores:
         """Return a unit's sensitivity to several changes, each weighted by the share of the unit that it touches."""
         return sum(share * self.sensitivity[unit][str(change)] for change, share in changes.items())
 
+    def of_parts(self, unit: str, changes: Iterable[Change], count: int) -> np.ndarray | None:
+        """Return the sensitivity of each of a unit's `count` parts, or None if only their sum was saved."""
+        total = np.zeros(count)
+        for name in map(str, changes):
+            shares = np.array(self.part_shares.get(unit, {}).get(name, ()))
+            if len(shares) != count:
+                return None
+            total += self.sensitivity[unit][name] * shares / (shares.sum() or 1)
+        return total
+
+    def add(self, found: Found) -> None:
+        """Take in new scores. A unit's is the sum of its parts'."""
+        self.has_parts = True
+        for unit, scores in found.items():
+            for name, score in scores.items():
+                total = sum(score) if isinstance(score, list) else score
+                self.sensitivity.setdefault(unit, {})[name] = total
+                if isinstance(score, list) and len(score) > 1:
+                    # A large MoE model has a million of these, and further digits are noise.
+                    shares = [float(f"{part / (total or 1):.3g}") for part in score]
+                    self.part_shares.setdefault(unit, {})[name] = shares
+
     def dumps(self) -> str:
         fields = {
             "model": self.model,
@@ -142,6 +173,7 @@ class Scores:
             "text": self.text,
             "outline": self.outline.to_json(),
             "damage": self.sensitivity,
+            "part_shares": self.part_shares,
         }
         return json.dumps({"version": FORMAT_VERSION, "checksum": json_digest(fields)} | fields)
 
@@ -163,7 +195,10 @@ def load_scores(path: Path) -> Scores:
     if (version := saved.pop("version")) != FORMAT_VERSION:
         raise MixedqError(f"{name} has scores of version {quoted(version)}, and this is {FORMAT_VERSION}. {fix}")
     try:
-        if saved.pop("checksum") != json_digest(saved) or not all(map(_are_valid, saved["damage"].values())):
+        shares = saved.get("part_shares", {})
+        numbers = [list(unit.values()) for unit in saved["damage"].values()]
+        numbers += [parts for unit in shares.values() for parts in unit.values()]
+        if saved.pop("checksum") != json_digest(saved) or not all(map(_are_valid, numbers)):
             raise ValueError
         return Scores(
             model=saved["model"],
@@ -173,13 +208,15 @@ def load_scores(path: Path) -> Scores:
             text=saved["text"],
             outline=Outline.from_json(saved["outline"]),
             sensitivity=saved["damage"],
+            part_shares=shares,
+            has_parts="part_shares" in saved,
         )
     except (ValueError, TypeError, KeyError, AttributeError):
         raise MixedqError(f"{name} is damaged, or was edited. {fix}") from None
 
 
-def _are_valid(sensitivity: Mapping[str, float]) -> bool:
-    return all(0 <= value < math.inf for value in sensitivity.values())
+def _are_valid(scores: Sequence[float]) -> bool:
+    return min(scores, default=0) >= 0 and math.isfinite(sum(scores))
 
 
 def cached_path(fingerprint: str, settings: ScoringSettings) -> Path:

@@ -7,6 +7,7 @@ sample keeps what its tokens share, such as their mean, but is noisy, since ther
 random sign for each token is steadier, but leaves that out and comes a quarter too low.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -22,12 +23,16 @@ from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.planner.model.modules import InputRounding, Matrix
 from vllm_mixedq.planner.model.units import Unit
 from vllm_mixedq.planner.scoring.gradients import GradientTrace
+from vllm_mixedq.planner.scoring.parts import num_parts, part_rows, shrunk
 from vllm_mixedq.planner.scoring.scores import CacheChange, Change, InputChange, WeightChange
 from vllm_mixedq.schemes.elements import Scale
 from vllm_mixedq.schemes.schema import WHOLE, WeightScheme, data_free, hadamard_block
 
 SAMPLED_ROWS = 96
-
+# The least share of the sample that each of Q, K and V is drawn with.
+_LEAST_SHARE = 0.2
+# A part's own rows count for as much as the whole unit's once it has this many in the sample.
+_PRIOR_ROWS = 4
 SIGNED_SUMS = 32
 # Scales GPTQ's predicted KL, to allow for the refit in export/calibration.py, which undoes part of each error.
 _GPTQ_REFIT = 0.7
@@ -36,19 +41,26 @@ _GPTQ_REFIT = 0.7
 @torch.no_grad()
 def predict(
     unit: Unit, traces: Mapping[Matrix, GradientTrace], changes: Sequence[Change], size: SampleSize
-) -> dict[str, float]:
-    """Return the predicted KL of each change, in nats a token. `size` is that of the calibration text."""
+) -> dict[str, list[float]]:
+    """Return the predicted KL of each change, in nats a token. `size` is that of the calibration text.
+
+    A change of the weights has a value for each of the unit's parts, and one of the activations has one in all.
+    """
     seen = {matrix: traces[matrix] for matrix in unit.matrices if matrix in traces}
     if not seen:
-        return dict.fromkeys(map(str, changes), 0.0)
-    squares: dict[str, float] = {}
+        return {str(change): [0.0] * num_parts(unit) for change in changes}
+    per_token = 1 / (2 * size.num_samples * (size.seq_length - 1))
+    by_part: dict[str, list[float]] = {}
     if weight_changes := [change for change in changes if isinstance(change, WeightChange)]:
         sample = _RowSample(
             unit, seen, size.num_samples, for_gptq=any(change.rounding == "gptq" for change in weight_changes)
         )
-        squares |= {str(change): sample.square(change) for change in weight_changes}
-    squares |= {str(c): _input_square(unit, seen, c) for c in changes if isinstance(c, InputChange)}
-    return {change: square / (2 * size.num_samples * (size.seq_length - 1)) for change, square in squares.items()}
+        by_part |= {str(change): (per_token * sample.squares(change)).tolist() for change in weight_changes}
+    if unit.num_experts:
+        firsts = unit.matrices[:: len(unit.matrices) // unit.num_experts]
+        num_tokens = [sum(map(len, seen[matrix].inputs)) if matrix in seen else 0 for matrix in firsts]
+        by_part = {change: shrunk(scores, num_tokens) for change, scores in by_part.items()}
+    return by_part | {str(c): [per_token * _input_square(unit, seen, c)] for c in changes if isinstance(c, InputChange)}
 
 
 @torch.no_grad()
@@ -106,20 +118,29 @@ class _RowSample:
     """Some of a unit's rows, with sums of their gradients."""
 
     def __init__(self, unit: Unit, traces: Mapping[Matrix, GradientTrace], num_samples: int, *, for_gptq: bool) -> None:
-        importance = torch.cat([_importance(matrix, trace) for matrix, trace in traces.items()])
-        rows, stands_for = sample_rows(importance, SAMPLED_ROWS)
+        importance = torch.cat(
+            [_importance(m, traces[m]).double().cpu() if m in traces else torch.zeros(m.rows) for m in unit.matrices]
+        )
+        part_of = torch.arange(num_parts(unit)).repeat_interleave(torch.tensor(part_rows(unit)))
+        self._importance = part_of.bincount(importance)
+        boosts = (_LEAST_SHARE * importance.sum() / self._importance).nan_to_num_(1, 1).clamp_(min=1)
+        rows, stands_for = sample_rows(importance if unit.num_experts else importance * boosts[part_of], SAMPLED_ROWS)
+        self._part_of = part_of[rows]
+        self._sampled_importance = self._by_part(importance[rows] * stands_for)
+        starts = dict(
+            zip(unit.matrices, itertools.accumulate((m.rows for m in unit.matrices), initial=0), strict=False)
+        )
         gradients: list[Tensor] = []
         passed_on: list[Tensor] = []
         self._rows: list[tuple[Tensor, Tensor]] = []
         for group in _sharing_an_input(unit, traces):
             first = len(gradients)
             for matrix in group:
-                own, trace = (rows >= 0) & (rows < matrix.rows), traces[matrix]
-                if own.any():
-                    sums = torch.cat([_sample_sums(trace, rows[own], num_samples), _signed_sums(trace, rows[own])], 1)
+                own, trace = (rows >= starts[matrix]) & (rows < starts[matrix] + matrix.rows), traces[matrix]
+                if len(its_rows := rows[own] - starts[matrix]):
+                    sums = torch.cat([_sample_sums(trace, its_rows, num_samples), _signed_sums(trace, its_rows)], 1)
                     gradients.append(sums.mul_((stands_for[own] / 2).sqrt().to(sums.device)[:, None, None]))
-                    self._rows.append((matrix.weight, rows[own]))
-                rows = rows - matrix.rows
+                    self._rows.append((matrix.weight, its_rows))
             if for_gptq and gradients[first:]:
                 # <G, D F> is <G F^T, D>, so no expert's K x K feedback has to be kept.
                 feedback = error_feedback(traces[group[0]].inputs).mul_(_GPTQ_REFIT**0.5)
@@ -129,11 +150,18 @@ class _RowSample:
         self._gradients = torch.cat(gradients) if gradients else None
         self._gptq_gradients = torch.cat(passed_on) if passed_on else self._gradients
 
-    def square(self, change: WeightChange) -> float:
-        """Return the sum of squares of <G, D> for the change's rounding error D."""
+    def _by_part(self, values: Tensor) -> Tensor:
+        return torch.zeros_like(self._importance).index_add_(0, self._part_of, values.double().cpu())
+
+    def squares(self, change: WeightChange) -> Tensor:
+        """Return each part's sum of squares of <G, D> for the change's rounding error D.
+
+        The importance of every row is known, and the sample gives the ratio of the squares to it. A part with few rows
+        in the sample, as one expert of hundreds has, leans on the ratio of the whole unit.
+        """
         gradients = self._gptq_gradients if change.rounding == "gptq" else self._gradients
         if self._weight is None or gradients is None:
-            return 0.0
+            return torch.zeros_like(self._importance)
         if change.scheme.block[0] == 1 and not change.scheme.global_scale:
             error = rounding_error(self._weight, change.scheme, change.rounding)
         else:
@@ -141,7 +169,11 @@ class _RowSample:
             error = torch.cat(
                 [rounding_error(weight, change.scheme, change.rounding)[rows] for weight, rows in self._rows]
             )
-        return torch.bmm(error[:, None], gradients.mT).square_().sum().item()
+        sampled = self._by_part(torch.bmm(error[:, None], gradients.mT).square_().sum((1, 2)))
+        counts = self._by_part(torch.ones(len(error)))
+        own, pooled = (sampled / self._sampled_importance).nan_to_num_(), sampled.sum() / self._importance.sum()
+        squares = self._importance * torch.lerp(pooled, own, counts / (counts + _PRIOR_ROWS))
+        return squares * (sampled.sum() / squares.sum()).nan_to_num_()
 
 
 def _importance(matrix: Matrix, trace: GradientTrace) -> Tensor:

@@ -19,6 +19,11 @@ class Budget(NamedTuple):
             return "this deployment"
         return f"--{self.kind} {size_text(self.amount) if self.kind == 'size' else format(self.amount, 'g')}"
 
+    @property
+    def is_in_bytes(self) -> bool:
+        """Whether it counts all of the model's weights, the embedding and the head among them."""
+        return self.kind in ("size", "rank")
+
     def impossible(self, best: float) -> MixedqError:
         """Return the error for a budget that no plan meets. It names `best`, rounded so that it can be met."""
         if self.kind == "size":

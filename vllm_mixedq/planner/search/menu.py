@@ -24,15 +24,16 @@ STORED = "stored"
 _NARROW = 8
 MAX_MENU = 200
 DEFAULT_MENU = (
-    *(f"int{bits}_g{group}_zp" for bits in (3, 4, 5, 6) for group in (32, 64, 128)),
+    *(f"int{bits}_g{group}_zp" for bits in (2, 3, 4, 5, 6) for group in (32, 64, 128)),
     *("int7_g64_zp", "int7_g128_zp", "int8_g64_zp", "int8_g128_zp"),
     # For the same size these lose to zero points, but more kernels and loaders take them.
+    *("int2_g32", "int2_g64", "int2_g128"),
     *("int3_g128", "int4_g32", "int4_g64", "int4_g128", "int8_g64", "int8_channel", "fp8_channel", "fp8_block"),
     "none",
 )
 # Transformers loads no packed zero points, and GPTQ's signed scales do as well without them.
 EXPORT_MENU = (
-    *(f"int{bits}_g{group}" for bits in (3, 4, 5, 6) for group in (32, 64, 128)),
+    *(f"int{bits}_g{group}" for bits in (2, 3, 4, 5, 6) for group in (32, 64, 128)),
     *("int7_g64", "int7_g128", "int8_g64", "int8_g128", "int8_channel", "fp8_channel", "fp8_block", "none"),
 )
 

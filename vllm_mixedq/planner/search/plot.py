@@ -13,6 +13,7 @@ from vllm_mixedq.planner.search.budgets import Budget
 from vllm_mixedq.planner.search.deployment import CacheTypes, DeploymentSolver
 from vllm_mixedq.planner.search.problem import AllocationProblem, Picks
 from vllm_mixedq.planner.search.recipe_text import kind_of
+from vllm_mixedq.planner.search.splits import SplitCandidate
 from vllm_mixedq.schemes.kv_cache import NONE, cache_bits
 from vllm_mixedq.utils import extras, output
 from vllm_mixedq.utils.formatting import format_bytes
@@ -155,7 +156,11 @@ def _label(axes: Any, points: dict[str, tuple[float, float]]) -> None:
 
 def _uniform_picks(problem: AllocationProblem) -> dict[str, Picks]:
     """Return the plans that give one scheme to every unit that has a candidate."""
-    places = {unit: {c.label: n for n, c in enumerate(cs)} for unit, cs in problem.candidates.items() if len(cs) > 1}
+    places = {
+        unit: {c.label: place for place, c in enumerate(own) if not isinstance(c, SplitCandidate)}
+        for unit, own in problem.candidates.items()
+        if len(own) > 1
+    }
     names = [name for name in next(iter(places.values()), {}) if all(name in own for own in places.values())]
     return {name: {unit: places[unit][name] if unit in places else 0 for unit in problem.candidates} for name in names}
 

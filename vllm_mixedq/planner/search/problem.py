@@ -10,6 +10,7 @@ from vllm_mixedq.planner.scoring.scores import Change, ScoreRequests, Scores
 from vllm_mixedq.planner.search.budgets import Budget
 from vllm_mixedq.planner.search.menu import SchemeCandidate
 from vllm_mixedq.planner.search.solver import KnapsackItem, solve
+from vllm_mixedq.planner.search.splits import SplitCandidate
 from vllm_mixedq.recipes.costs import Time
 
 Picks = Mapping[str, int]
@@ -45,7 +46,12 @@ class AllocationProblem:
         """No text runs through an MTP layer, so each of its units takes the scores of its twin."""
         return self.outline.twins()
 
+    def is_scored(self, unit: str, candidate: SchemeCandidate) -> bool:
+        return not self.scores.missing({self._twins.get(unit, unit): list(candidate.changes)})
+
     def _damage(self, unit: str, candidate: SchemeCandidate) -> float:
+        if isinstance(candidate, SplitCandidate):
+            return candidate.damage
         return self.scores.of(self._twins.get(unit, unit), candidate.changes)
 
     def is_possible(self, budget: Budget) -> bool:

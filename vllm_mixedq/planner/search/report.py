@@ -16,9 +16,10 @@ from vllm_mixedq.planner.scoring.scores import KL, ScoreRequests
 from vllm_mixedq.planner.search import recipe_text
 from vllm_mixedq.planner.search.budgets import Budget
 from vllm_mixedq.planner.search.deployment import CacheTypes, DeploymentSolver
-from vllm_mixedq.planner.search.menu import CandidateFinder
+from vllm_mixedq.planner.search.menu import CandidateFinder, SchemeCandidate
 from vllm_mixedq.planner.search.problem import AllocationProblem, Picks
 from vllm_mixedq.planner.search.speed import LatencyModel
+from vllm_mixedq.planner.search.splits import SplitCandidate
 from vllm_mixedq.recipes.kv_cache import cache_setting
 from vllm_mixedq.schemes.targets import OTHER
 from vllm_mixedq.utils import output
@@ -95,6 +96,8 @@ class Reporter:
     start: Mapping[str, Any]
     finder: CandidateFinder
     latency: LatencyModel
+    unrestricted: AllocationProblem | None
+    """For a portable plan, the problem that it would be otherwise."""
     messages: Messages
     solver: DeploymentSolver | None
     score: Callable[[ScoreRequests], None]
@@ -121,6 +124,10 @@ class Reporter:
             kl, rounding = problem.sensitivity(picks) + of_cache, self.finder.start.recipe.defaults.rounding_name
             part = f"; {of_cache / kl:.0%} of it from the KV cache" if of_cache else ""
             summary.append(f"predicted KL on that text: {kl:.3g}, with {rounding} rounding{part}")
+            if self.unrestricted is not None:
+                summary.append(self._cost_of_portable(self.unrestricted, kl, bits))
+        if split := [unit for unit, candidate in chosen.items() if isinstance(candidate, SplitCandidate)]:
+            summary.append(_split_line(split))
         speedup = share = None
         if self.budget.kind == "speedup":
             speedup, share = problem.spent(self.budget, picks), problem.measured_share(picks)
@@ -161,6 +168,20 @@ class Reporter:
             _budget=self.budget,
         )
 
+    def _cost_of_portable(self, unrestricted: AllocationProblem, kl: float, bits: float) -> str:
+        if self.solver is None:
+            picks, of_cache = unrestricted.solve(self.budget), 0.0
+        else:
+            picks, types = self.solver.solve(unrestricted)
+            of_cache = self.solver.cache_damage(unrestricted, types)
+        if self.budget.kind == "max-kl":
+            least = unrestricted.spent(Budget("bits", 0), picks)
+            if least < bits:
+                return f"--portable costs {bits - least:.3f} bits a weight: without it, the plan has {least:.3f}"
+        elif 0 < (least := unrestricted.sensitivity(picks) + of_cache) < kl:
+            return f"--portable costs {kl / least - 1:.1%} more predicted KL: without it, the plan has {least:.3g}"
+        return "--portable costs nothing here, by these scores"
+
     def _flags(self) -> str:
         finder = self.finder
         if self.solver is not None:
@@ -171,11 +192,26 @@ class Reporter:
     def text(self, summary: list[str], picks: Picks, types: CacheTypes) -> str:
         """Return the recipe for these choices, with the summary as its first comments."""
         problem = self.problem
-        rules = ((unit, problem.candidates[unit.name][picks[unit.name]].rule) for unit in problem.outline.units)
-        weights = {unit: rule for unit, rule in rules if rule}
+        chosen = {unit: problem.candidates[unit.name][picks[unit.name]] for unit in problem.outline.units}
+        weights = {unit: rules for unit, candidate in chosen.items() if (rules := _rules(candidate))}
         has_locks = bool(self.finder.start.recipe.rules) or any(unit not in weights for unit in problem.outline.counted)
         start = {**self.start, "kv_cache": cache_setting(types)} if types else self.start
         return recipe_text.write_recipe(summary, start, weights, has_locks, _remarks(problem, picks, list(weights)))
+
+
+def _rules(candidate: SchemeCandidate) -> list[str]:
+    """Return the weight that the recipe must name for each part, or for the whole unit. A locked unit has none."""
+    parts = candidate.parts if isinstance(candidate, SplitCandidate) else [candidate]
+    return [part.rule for part in parts if part.rule]
+
+
+def _split_line(units: Sequence[UnitOutline]) -> str:
+    num_qkv = sum(not unit.num_experts for unit in units)
+    num_moe = len({unit.layer_idx for unit in units if unit.num_experts})
+    counts = {"Q, K and V": num_qkv, "the experts": num_moe}
+    what = ", and for ".join(f"{name} of {counted(count, 'layer')}" for name, count in counts.items() if count)
+    needs = "this plugin, and no expert load balancing" if num_moe else "this plugin"
+    return f"schemes differ for {what}, which needs {needs}; --portable avoids that"
 
 
 def _remarks(problem: AllocationProblem, picks: Picks, units: Sequence[UnitOutline]) -> dict[str, str]:

@@ -2,14 +2,14 @@
 
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from vllm_mixedq.errors import MixedqError, did_you_mean, quoted
 from vllm_mixedq.kernels.machine import detect_target
-from vllm_mixedq.planner.data.sample_size import PLAN_SAMPLES, deployment_samples
+from vllm_mixedq.planner.data.sample_size import GPTQ_PLAN_SAMPLES, PLAN_SAMPLES, SampleSize, deployment_samples
 from vllm_mixedq.planner.data.sources import data_digest
 from vllm_mixedq.planner.model.outline import rule_warnings
 from vllm_mixedq.planner.model.source.files import ModelFiles
@@ -20,14 +20,14 @@ from vllm_mixedq.planner.scoring.scores import (
     ScoringSettings,
 )
 from vllm_mixedq.planner.search import dry_run as dry_runs
-from vllm_mixedq.planner.search.budgets import Budget, read_budget
+from vllm_mixedq.planner.search.budgets import read_budget
 from vllm_mixedq.planner.search.deployment import DeploymentSolver
 from vllm_mixedq.planner.search.dry_run import DryRun
 from vllm_mixedq.planner.search.menu import CandidateFinder, is_wholly_quantized, read_menu
-from vllm_mixedq.planner.search.problem import AllocationProblem
+from vllm_mixedq.planner.search.posing import Search, merged
 from vllm_mixedq.planner.search.report import Plan, Reporter, StrPath
 from vllm_mixedq.planner.search.saved_scores import Scorer
-from vllm_mixedq.planner.search.speed import Candidates, LatencyModel
+from vllm_mixedq.planner.search.speed import Candidates
 from vllm_mixedq.recipes import parsing
 from vllm_mixedq.recipes.parsing import RecipeSource, load_recipe
 from vllm_mixedq.recipes.recipe import Recipe
@@ -104,9 +104,15 @@ def plan(  # type: ignore[misc]
         gpu_memory_utilization=gpu_memory_utilization,
         overhead=overhead,
     )
-    sample_size = (deployment_samples(deployment.context) if deployment else PLAN_SAMPLES).overridden(
-        num_calibration_samples=num_calibration_samples, max_seq_length=max_seq_length, windows=windows, length=length
-    )
+    sample_sizes = [
+        default.overridden(
+            num_calibration_samples=num_calibration_samples,
+            max_seq_length=max_seq_length,
+            windows=windows,
+            length=length,
+        )
+        for default in _default_samples(deployment)
+    ]
     budget = read_budget(bits=bits, size=size, max_kl=max_kl, speedup=speedup, has_deployment=deployment is not None)
     _require_one_of("rounding", rounding or "rtn", ROUNDINGS)
     _require_one_of("strategy", strategy, STRATEGIES)
@@ -131,17 +137,14 @@ def plan(  # type: ignore[misc]
         return answer
     if answer is not None and not answer.fits:
         raise MixedqError("\n".join(answer.summary))
-    settings = ScoringSettings(strategy)
+    accepted = [ScoringSettings(strategy)]
     if strategy == KL:
-        settings = ScoringSettings(
-            strategy=KL,
-            data=None if data is None else data_digest(data),
-            num_samples=sample_size.num_samples,
-            seq_length=sample_size.seq_length,
-        )
+        digest = None if data is None else data_digest(data)
+        accepted = [ScoringSettings(KL, digest, *sample_size) for sample_size in sample_sizes]
+    settings = accepted[-1 if loaded.defaults.is_gptq else 0]
 
     files = ModelFiles(model, revision=revision, trust_remote_code=trust_remote_code, headers_only=dry_run)
-    scorer = Scorer(files=files, settings=settings, data=data, mode=memory, say=messages.say)
+    scorer = Scorer(files=files, settings=settings, data=data, mode=memory, say=messages.say, also_accepted=accepted)
     path = None if scores is None else Path(scores).expanduser()
     saved = scorer.peek(path) if dry_run else scorer.open(path, force)
     resolver = Resolver(loaded, files.checkpoint, Machine(chosen, chosen, has_stock_kernels=True))
@@ -154,7 +157,7 @@ def plan(  # type: ignore[misc]
         head_size=saved.outline.head_size,
         requantizes=requantize or names_stored or is_wholly_quantized(saved.outline, files.checkpoint),
         # Stock vLLM builds many models' embeddings and heads with no quantization config.
-        plans_vocabulary=budget.kind in ("size", "rank") and not portable,
+        plans_vocabulary=budget.is_in_bytes and not portable,
         plans_drafts=budget.kind == "size",
     )
     offered = _candidates(finder, saved, messages, may_be_locked=deployment is not None)
@@ -163,10 +166,18 @@ def plan(  # type: ignore[misc]
         budget = solver.weight_budget()
         if solver.memory.traits.is_mla:
             messages.say("latent attention (MLA) takes one cache type for all its layers, so the plan chooses one.")
-    latency = LatencyModel(saved.outline, resolver, offered, is_speed_budget=budget.kind == "speedup")
-    problem = _pose_problem(offered, saved, budget, finder, latency, solver.shares if solver else {})
-    requests = (solver.with_cache(problem) if solver else problem).requests()
+    may_split = start.get("fused") is None or loaded.fused == "split"
+    search = Search(finder, offered, saved, budget, solver, may_split=may_split)
+    problem, requests = search.problem, search.requests()
+    unrestricted = None
+    if portable and strategy == KL:
+        unrestricted = search.unrestricted(read_menu(menu, is_for_export=loaded.defaults.is_gptq)[0])
+        # Telling what --portable costs is worth a few more schemes in a run of the model, but not a run of its own.
+        if saved.missing(requests):
+            requests = merged(requests, unrestricted.requests())
     if dry_run:
+        if not saved.missing(requests):
+            search.add_splits()
         return replace(answer or dry_runs.of_problem(problem, budget), run=scorer.estimate(saved, requests))
     if solver is not None:
         solver.require_possible(problem)
@@ -179,12 +190,16 @@ def plan(  # type: ignore[misc]
             f"no gradient reaches {len(unreached)} layers, such as {quoted(unreached[0])}, so their damage cannot be "
             "predicted. They get the most bits that the budget allows."
         )
+    search.add_splits()
+    for note in search.notes:
+        messages.say(note)
     return Reporter(
         problem=problem,
         budget=budget,
         start=start,
         finder=finder,
-        latency=latency,
+        latency=search.latency,
+        unrestricted=unrestricted and search.compared_with(unrestricted),
         messages=messages,
         solver=solver,
         score=functools.partial(scorer.complete, saved),
@@ -221,32 +236,11 @@ def _candidates(finder: CandidateFinder, scores: Scores, messages: Messages, *, 
     return offered
 
 
-def _pose_problem(
-    offered: Candidates,
-    scores: Scores,
-    budget: Budget,
-    finder: CandidateFinder,
-    latency: LatencyModel,
-    shares: Mapping[str, float],
-) -> AllocationProblem:
-    """Return the problem for a budget. A default menu loses its slow schemes, unless the budget needs them."""
-    ties = finder.ties(scores.outline)
-
-    def problem_of(candidates: Candidates) -> AllocationProblem:
-        problem = AllocationProblem(candidates, scores, ties, shares=shares)
-        if budget.kind == "speedup":
-            problem.times, problem.unquantized_time = latency.decode_times(candidates)
-        return problem
-
-    fast, slow = latency.without_slow(ties) if finder.is_default_menu else (offered, {})
-    problem = problem_of(fast)
-    # A default menu keeps 16 bits, which meets any limit on KL.
-    if budget.kind == "max-kl" or problem.is_possible(budget):
-        for basis, names in slow.items():
-            finder.left_out[f"slower than a wider scheme, {basis}; --menu can name them"] |= dict.fromkeys(names)
-        return problem
-    finder.warnings[f"{budget} needs schemes that the default menu would leave out as slow, so it keeps them."] = None
-    return problem_of(offered)
+def _default_samples(deployment: Deployment | None) -> tuple[SampleSize, SampleSize]:
+    """Return the default for rounding at load, and that for GPTQ, whose scores need more tokens."""
+    usual = deployment_samples(deployment.context) if deployment else PLAN_SAMPLES
+    is_short = usual.num_samples == PLAN_SAMPLES.num_samples
+    return usual, usual._replace(num_samples=GPTQ_PLAN_SAMPLES.num_samples) if is_short else usual
 
 
 def _starting_recipe(

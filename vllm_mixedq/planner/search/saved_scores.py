@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -39,6 +39,8 @@ class Scorer:
     mode: str
     """The value of `--memory`."""
     say: Callable[[str], None]
+    also_accepted: Collection[ScoringSettings] = ()
+    """Other settings that the user's file may have, since they are the default for another rounding."""
     _path: Path | None = None
     _is_path_taken: bool = False
 
@@ -110,7 +112,7 @@ class Scorer:
         return saved
 
     def _require_same_settings(self, saved: Scores) -> Scores:
-        if saved.settings != self.settings:
+        if saved.settings not in (self.settings, *self.also_accepted):
             raise MixedqError(
                 f"{printable(str(self._path))} was scored another way: by {printable(str(saved))}. Give the same "
                 "--data, --num-calibration-samples, --max-seq-length and --strategy, or another --scores, "
@@ -124,7 +126,7 @@ class Scorer:
         from vllm_mixedq.planner.scoring.estimate import estimate_plan
 
         size, missing = (
-            SampleSize(self.settings.num_samples, self.settings.seq_length),
+            SampleSize(scores.settings.num_samples, scores.settings.seq_length),
             scores.missing(requests),
         )
         return estimate_plan(self._model, missing, size, mode=self.mode, has_data=self.data is not None, data=self.data)

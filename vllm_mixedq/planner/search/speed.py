@@ -3,6 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from vllm_mixedq.kernels.machine import detect_target
@@ -84,6 +85,13 @@ class LatencyModel:
 
     def warnings(self, chosen: Mapping[UnitOutline, SchemeCandidate]) -> list[str]:
         return self._finder.warnings(self._named_workloads(chosen))
+
+    def is_slow_only_on(self, kernel: str, unit: UnitOutline, candidate: SchemeCandidate) -> bool:
+        """Say whether a wider scheme outruns the candidate on this kernel of ours, and not on its usual one."""
+        return any(
+            self._finder.slowdown(replace(workload, kernel=kernel)) and not self._finder.slowdown(workload)
+            for workload in self._workloads_of(unit, candidate)
+        )
 
     def _decode_times(self, workloads: Sequence[Workload]) -> dict[Workload, Time]:
         """Return the times of one unit's workloads. Those that this machine has not timed are estimated."""

@@ -18,7 +18,7 @@ from vllm_mixedq.engine.methods.handover import plans_of
 from vllm_mixedq.recipes.plans import LayerPlan, ShardPlan
 from vllm_mixedq.schemes.schema import ceil_div, size_in_bytes
 
-LEAST_BITS = 3.25
+LEAST_BITS = 2.25
 """The smallest schemes of the planner's default menu take a little less, with their scales."""
 
 
