@@ -1,10 +1,7 @@
 """Text that the model writes itself, so that calibration and evaluation need no data."""
 
 import contextlib
-import itertools
 import logging
-import random
-from collections import deque
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,9 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_mixedq.errors import CheckpointError, MixedqError, UnsupportedError, printable, quoted
-from vllm_mixedq.planner.data.calibration_prompts import KINDS, calibration_tokens
-from vllm_mixedq.planner.data.prompts import held_out_prompt
+from vllm_mixedq.errors import MixedqError, UnsupportedError, printable
 from vllm_mixedq.planner.data.sample_size import SampleSize
 from vllm_mixedq.planner.data.text_model import (
     BATCH_SIZE,
@@ -26,7 +21,7 @@ from vllm_mixedq.planner.data.text_model import (
     load_whole,
     refusal,
 )
-from vllm_mixedq.planner.data.tokens import chat_tokens, start_tokens, text_tokens
+from vllm_mixedq.planner.data.writing import write_batch
 from vllm_mixedq.planner.model import memory
 from vllm_mixedq.planner.model.costs.shapes import ModelShape
 from vllm_mixedq.planner.model.layerwise import Model
@@ -38,8 +33,6 @@ from vllm_mixedq.utils.progress import progress_bar
 FORMAT_VERSION = 1
 """Raise it when the held-out prompts or their sampling change. Calibration samples of any prompts serve."""
 
-# What Transformers calls the KV cache depends on the release and the model.
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 _SAMPLES_KEY = "windows"
 _logger = logging.getLogger("vllm.mixedq")
 
@@ -49,7 +42,7 @@ def generated_samples(
 ) -> Tensor:
     """Return `[samples, tokens]` ids that the model generated, from the cache where they are there."""
     cache, free = TextCache(model, size, held_out=held_out), memory.free_memory(model.device)
-    layout = choose_layout(model, ModelShape(model), size.seq_length, free, size.num_samples)
+    layout = choose_layout(model, ModelShape(model), size.seq_length, free, size.num_samples, is_quick=not held_out)
     if found := cache.best(layout):
         precision, samples = found
         if precision is not PLAIN:
@@ -79,77 +72,14 @@ def _generate(model: Model, tokenizer: Any, cache: "TextCache", layout: Layout, 
     label = f"Writing {cache.purpose} text" + ("" if precision is PLAIN else f" {precision.words}")
     with progress_bar(label, unit="step", total=len(missing) * length) as progress:
         for numbers in missing:
-            first = numbers.start - numbers.start % BATCH_SIZE
-            samples = _generate_batch(
+            samples = write_batch(
                 whole, tokenizer, numbers=numbers, length=length, held_out=held_out, advance=progress.update
             )
-            batches[first] = torch.cat([batches[first][: numbers.start - first], samples])
-            cache.save(precision, first, batches[first])
+            firsts = torch.tensor(numbers) // BATCH_SIZE * BATCH_SIZE
+            for first in firsts.unique().tolist():
+                batches[first] = torch.cat([batches[first], samples[firsts == first]])
+                cache.save(precision, first, batches[first])
     return torch.cat(list(batches.values()))[:count]
-
-
-@torch.no_grad()
-def _generate_batch(
-    model: Model, tokenizer: Any, *, numbers: range, length: int, held_out: bool, advance: Callable[[], Any]
-) -> Tensor:
-    """Return the samples with these numbers, drawn at temperature 1. A smaller set is the start of a larger one.
-
-    All rows advance a token a step, each reading its prompt or generating, so none is padded.
-    """
-    network, name = model.network, quoted(model.files.source)
-    choosers = [random.Random(f"{held_out} {number}") for number in numbers]
-    documents = [itertools.count() for _ in numbers]
-    opening = start_tokens(tokenizer)
-
-    def prompt_tokens(row: int) -> list[int]:
-        if not held_out:
-            tokens = calibration_tokens(tokenizer, numbers[row], next(documents[row]))
-        elif (prompt := held_out_prompt(numbers[row], choosers[row])).is_chat:
-            tokens = chat_tokens(tokenizer, [{"role": "user", "content": prompt.text}], awaits_answer=True)
-        else:
-            tokens = text_tokens(tokenizer, prompt.text)
-        return tokens if tokens[: len(opening)] == opening else opening + tokens
-
-    configured = getattr(getattr(network, "generation_config", None), "eos_token_id", None)
-    endings = {tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])}
-    unread = [deque(prompt_tokens(row)) for row in range(len(numbers))]
-    columns = [[prompt.popleft() for prompt in unread]]
-    cache: dict[str, Any] = {}
-    device = model.device
-    advance()
-    while len(columns) < length:
-        last = torch.tensor(columns[-1], device=device)
-        output = network(input_ids=last[:, None], use_cache=True, **cache)
-        cache = dict([(key, output[key]) for key in _CACHE_NAMES if key in output][:1])
-        if not cache:
-            raise UnsupportedError(f"{name} keeps no cache, so it cannot write its own text. Give --data.")
-        totals = output.logits[:, -1, : len(tokenizer)].float().softmax(-1).cumsum(-1).cpu()
-        if not totals[:, -1].isfinite().all():
-            raise CheckpointError(f"{name} gives NaN or infinity as it writes. Download it again.")
-        draws = torch.tensor([[chooser.random()] for chooser in choosers]) * totals[:, -1:]
-        column = torch.searchsorted(totals, draws)[:, 0].tolist()
-        for row, prompt in enumerate(unread):
-            if prompt:
-                column[row] = prompt.popleft()
-            elif column[row] in endings:
-                prompt.extend(prompt_tokens(row))
-        columns.append(column)
-        advance()
-    samples = torch.tensor(columns).T.contiguous()
-    return samples if held_out else _some_begun_mid_text(samples, numbers, len(opening))
-
-
-def _some_begun_mid_text(samples: Tensor, numbers: range, num_start_tokens: int) -> Tensor:
-    """Rotate every other sample of each kind, after its start tokens.
-
-    A window's first token becomes an attention sink, and carries most of the damage to Q, K and V. With no start token
-    it can be any token at all, and not only one that begins a document.
-    """
-    for sample, number in zip(samples, numbers, strict=True):
-        text = sample[num_start_tokens:]
-        if (number + number // len(KINDS)) % 2 and len(text) > 1:
-            text.copy_(text.roll(random.Random(f"start {number}").randrange(1, len(text))))
-    return samples
 
 
 class TextCache:
@@ -173,12 +103,15 @@ class TextCache:
         """Return each file's samples by the number of its first. One that is missing or damaged has none."""
         return {first: self._read(precision, first) for first in range(0, self.size.num_samples, BATCH_SIZE)}
 
-    def missing(self, batches: Mapping[int, Tensor], batch_size: int) -> list[range]:
-        """Return the numbers of the samples in each batch that is still to be generated."""
+    def missing(self, batches: Mapping[int, Tensor], batch_size: int) -> list[list[int]]:
+        """Return the numbers of the samples in each batch that is still to be generated.
+
+        A last batch with room to spare goes on to the end of its file, so that the next command finds more cached.
+        """
         count = self.size.num_samples
-        cached = {first + row for first, batch in batches.items() for row in range(len(batch))}
-        runs = (range(start, start + batch_size) for start in range(0, count, batch_size))
-        return [run for run in runs if not cached.issuperset(range(run.start, min(run.stop, count)))]
+        absent = [n for first, batch in batches.items() for n in range(first + len(batch), first + BATCH_SIZE)]
+        num_needed = sum(number < count for number in absent)
+        return [absent[start : start + batch_size] for start in range(0, num_needed, batch_size)]
 
     def save(self, precision: Precision, first: int, samples: Tensor) -> None:
         try:

@@ -10,7 +10,7 @@ from vllm_mixedq.planner.data.sample_size import SampleSize
 from vllm_mixedq.planner.data.samples import CHARACTERS_TO_TOKENIZE
 from vllm_mixedq.planner.data.self_generated import TextCache
 from vllm_mixedq.planner.data.sources import DataSource
-from vllm_mixedq.planner.data.text_model import PLAIN, Layout, activation_type, choose_layout, is_narrowed, refusal
+from vllm_mixedq.planner.data.text_model import PLAIN, Layout, choose_layout, is_narrowed, refusal
 from vllm_mixedq.planner.model import memory
 from vllm_mixedq.planner.model.costs.estimate import RunEstimate, gib
 from vllm_mixedq.planner.model.costs.shapes import ModelShape
@@ -49,7 +49,7 @@ def text_cost(
     if has_data:
         return TextCost(kept_bytes=tokenizer, host_bytes=_tokenizing_bytes(data))
     free = memory.free_memory(model.device)
-    layout = choose_layout(model, shape, size.seq_length, free, size.num_samples)
+    layout = choose_layout(model, shape, size.seq_length, free, size.num_samples, is_quick=True)
     num_batches = len(range(0, size.num_samples, layout.batch_size))
     if _is_hashed(model):
         cache = TextCache(model, size, held_out=False)
@@ -131,5 +131,5 @@ def _writing_seconds(model: Model, shape: ModelShape, layout: Layout, seq_length
     main[Step.MATMUL] += steps * tokens * seq_length * sum(m.kv_values * (1 + m.latent_size) for m in mixers)
     main[Step.ELEMENTWISE] += steps * tokens * (cached + 3 * shape.vocab_size)
     main[Step.CALL] += steps * len(shape.layers) * _CALLS_PER_LAYER
-    seconds = main.seconds(model.device, activation_type(model, layout.precision))
+    seconds = main.seconds(model.device, layout.matmul_dtype)
     return seconds + host.seconds(torch.device("cpu"), torch.float32)
