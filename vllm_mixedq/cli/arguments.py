@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from vllm_mixedq.errors import MixedqError, printable
-from vllm_mixedq.planner.data.sample_size import SampleSize
+from vllm_mixedq.planner.data.sample_size import DEFAULT_BLEND, SampleSize
 from vllm_mixedq.schemes.deployment import DEFAULT_UTILIZATION
 from vllm_mixedq.utils.spellings import DEFAULT_TP_SIZE
 
@@ -72,6 +72,11 @@ def add_samples(parser: argparse.ArgumentParser, verb: str, default: SampleSize,
     parser.add_argument("--data", metavar="DATA", action="append" if many else "store", help=data_help)
     _add_count(parser, "--num-calibration-samples", "--windows", f"samples of text to {verb} on", default.num_samples)
     _add_count(parser, "--max-seq-length", "--length", "tokens in each sample", default.seq_length)
+
+
+def add_blend(parser: argparse.ArgumentParser) -> None:
+    help = f"take this share of the samples from the model's own text, beside --data ({DEFAULT_BLEND} if none is given)"
+    parser.add_argument("--blend", metavar="SHARE", type=float, nargs="?", const=DEFAULT_BLEND, help=help)
 
 
 def _add_count(parser: argparse.ArgumentParser, flag: str, alias: str, help: str, default: int | None = None) -> None:

@@ -31,6 +31,7 @@ def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
     add("--requantize", action="store_true", help="let the quantized layers of a partly quantized model get fewer bits")
     add("--strategy", metavar="kl", help="or, with no data: snr, iqe, their _relative forms, k_quant_down or _mixed")
     arguments.add_samples(parser, "calibrate", PLAN_SAMPLES)
+    arguments.add_blend(parser)
     add("--memory", metavar="auto", help="or full, multi_gpu, low_memory or offload, which give the same scores")
     add("--scores", metavar="FILE", help="where the scores are kept; by default in the cache")
     add("--plot", metavar="FILE", help="draw the plan as .png, .svg or .pdf")

@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", metavar="FOLDER", help="where the checkpoint goes; the same command resumes a stopped run")
     add("--rounding", choices=ROUNDINGS, help="gptq is best, and needs text; by default the recipe's")
     arguments.add_samples(parser, "calibrate", QUANTIZE_SAMPLES)
+    arguments.add_blend(parser)
     arguments.add_target(parser, "store this target's fallbacks; by default each GPU falls back at load", or_gpu=True)
     arguments.add_tensor_parallel_size(parser)
     add("--kv-scales", action="store_true", help="calibrate scales for an FP8 KV cache")

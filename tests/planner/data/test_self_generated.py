@@ -11,7 +11,7 @@ from tests.support.models import VOCAB_SIZE, load_reference, write_model
 from tests.support.popular import ARCHITECTURES, write_popular
 from vllm_mixedq import quantize
 from vllm_mixedq.errors import MixedqError
-from vllm_mixedq.planner.data import self_generated
+from vllm_mixedq.planner.data import self_generated, text_model, writing
 from vllm_mixedq.planner.data.sample_size import SampleSize
 from vllm_mixedq.planner.data.text_model import PLAIN, PRECISIONS, choose_layout, load_whole
 from vllm_mixedq.planner.data.tokens import load_tokenizer
@@ -28,6 +28,11 @@ PLENTY = FreeMemory(1 << 40)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture(autouse=True)
+def no_quick_bfloat16(monkeypatch):
+    monkeypatch.setattr(text_model, "fast_dtype", lambda device: torch.float32)
 
 
 def layouts_of(model, length=LENGTH):
@@ -66,7 +71,7 @@ def error_of(whole, reference):
 
 def test_less_memory_gives_a_smaller_batch_and_then_fewer_bits(tmp_path):
     model = Model(write_model(tmp_path / "model", dtype=torch.float32, num_hidden_layers=12))
-    chosen = [(PRECISIONS.index(layout.precision), -layout.batch_size) for layout in layouts_of(model)]
+    chosen = [(PRECISIONS.index(layout.precision), -layout.batch_size) for layout in layouts_of(model, 40)]
     assert chosen == sorted(chosen)
     assert {precision for precision, _ in chosen} == set(range(len(PRECISIONS)))
     assert chosen[0] == (0, -32)
@@ -200,10 +205,58 @@ def test_a_model_that_does_not_fit_at_4_bits_is_refused_with_the_sizes(dense):
     assert least.precision is not PLAIN
     assert written(model, least.host_bytes)[0].shape == (2, LENGTH)
     with pytest.raises(MixedqError, match=r"even at 4 bits.* needs \d.* and \d.* can be used.* --data"):
-        written(model, least.host_bytes - 1, 3)
+        written(model, least.host_bytes - 1, 33)
 
 
 def test_a_few_long_samples_are_not_written_in_a_whole_batch(dense):
     model = Model(dense)
     sizes = [choose_layout(model, ModelShape(model), length, PLENTY, 3).batch_size for length in (512, 2048)]
     assert sizes == [32, 4]
+
+
+def test_calibration_text_is_written_in_bfloat16_and_larger_batches_where_that_is_quick(dense, monkeypatch):
+    monkeypatch.setattr(text_model, "fast_dtype", lambda device: torch.bfloat16)
+    model = Model(dense)
+    shape = ModelShape(model)
+    exact, quick = (choose_layout(model, shape, LENGTH, PLENTY, 128, is_quick=one) for one in (False, True))
+    assert (exact.batch_size, exact.matmul_dtype) == (32, torch.float32)
+    assert (quick.precision, quick.batch_size, quick.matmul_dtype) == (PLAIN, 64, torch.bfloat16)
+    assert choose_layout(model, shape, LENGTH, FreeMemory(1 << 40, [1 << 40]), 128, is_quick=True).batch_size == 128
+    whole = load_whole(model, quick)
+    assert bytes_held(whole) < 1.01 * model.files.total_bytes
+    assert 1e-4 < error_of(whole, load_reference(dense)) < 0.03
+
+
+def test_cached_samples_are_kept_and_only_the_rest_are_written(dense, cache):
+    model = Model(dense)
+    whole, _ = written(model, PLENTY.host, 70)
+    for name, kept in (("0", [[7] * LENGTH] * 3), ("64", [])):
+        (path,) = cache.rglob(f"calibration-{LENGTH}-{name}.json")
+        path.write_text(json.dumps({"version": 1, "windows": kept}))
+    again, _ = written(model, PLENTY.host, 70)
+    assert again[:3].unique().tolist() == [7]
+    assert again[3:].equal(whole[3:])
+
+
+def test_a_preallocated_cache_gives_the_same_text(dense, monkeypatch):
+    model = Model(dense)
+    whole, tokenizer = load_whole(model, layout_at(model, "unquantized")), load_tokenizer(model.files)
+
+    def write():
+        return writing.write_batch(whole, tokenizer, numbers=[0, 8], length=64, held_out=True, advance=lambda: None)
+
+    quick = write()
+    monkeypatch.setattr(writing, "_preallocate", lambda cache, length: None)
+    assert quick.equal(write())
+
+
+def test_half_of_each_kind_begins_mid_text_after_the_start_token(dense, monkeypatch):
+    monkeypatch.setattr(writing, "start_tokens", lambda tokenizer: [200])
+    monkeypatch.setattr(writing, "calibration_tokens", lambda *_: list(range(20)))
+    samples, _ = written(Model(dense), PLENTY.host, 32, 17)
+    assert samples[:, 0].unique().tolist() == [200]
+    assert all(text.roll(int(text[0])).tolist() == list(range(16)) for text in samples[:, 1:])
+    is_rotated = samples[:, 1] != 0
+    assert is_rotated[:8].sum() == 4
+    assert (is_rotated[:16] != is_rotated[16:]).all()
+    assert len(samples[:, 1].unique()) > 8

@@ -29,7 +29,7 @@ def test_the_command_names_what_stock_vllm_refuses(mixedq, dense, tmp_path):
         ("int4_g32", {"rounding": "awq"}, "unknown rounding"),
         ("int4_g32", {"data": __file__}, "--data would not be read"),
         ("int4_g32", {"fold": True}, "--rounding gptq"),
-        ("int4_g32", {"rounding": "gptq", "data": __file__}, "too short"),
+        ("int4_g32", {"rounding": "gptq", "data": __file__, "num_calibration_samples": 64}, "too short"),
         ("int4_g32", {"rounding": "gptq", "data": os.devnull}, "holds no text"),
     ],
 )

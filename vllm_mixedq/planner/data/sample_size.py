@@ -28,6 +28,9 @@ class SampleSize(NamedTuple):
         )
 
 
+DEFAULT_BLEND = 0.5
+"""The share of the samples that are the model's own text, where `--blend` has no value."""
+
 PLAN_SAMPLES = SampleSize(8, 256)
 GPTQ_PLAN_SAMPLES = PLAN_SAMPLES._replace(num_samples=32)
 QUANTIZE_SAMPLES = SampleSize(64, 256)

@@ -7,6 +7,7 @@ import hashlib
 import os
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
@@ -34,6 +35,38 @@ class DataError(MixedqError):
     """The text for calibration or evaluation cannot be used."""
 
 
+@dataclass(frozen=True)
+class CalibrationData:
+    """`--data` with its `--blend`. It is a `DataSource` too."""
+
+    source: DataSource
+    blend: float | None
+    """The share of the samples that are the model's own text, or None if the user has not chosen one."""
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.source)
+
+    def __str__(self) -> str:
+        return str(self.source)
+
+    def num_own(self, num_samples: int) -> int:
+        """Return how many samples are the model's own. A side with any share gets one, if there are two."""
+        share = self.blend or 0
+        count = round(share * num_samples)
+        return min(max(count, 1), num_samples - 1) if 0 < share < 1 else count
+
+
+def calibration_data(data: DataSource | None, blend: float | None) -> CalibrationData | None:
+    """Check `--blend`, and join it to `--data`."""
+    if blend is None:
+        return None if data is None else CalibrationData(data, None)
+    if isinstance(blend, bool) or not isinstance(blend, int | float) or not 0 <= blend <= 1:
+        raise DataError(f"--blend is {quoted(blend)}. Give the share of the model's own text, from 0 to 1.")
+    if data is None:
+        raise DataError("--blend mixes the model's own text with --data. Give --data, or leave out --blend.")
+    return CalibrationData(data, float(blend))
+
+
 class HubData(NamedTuple):
     """A data set on the hub, written `owner/name[@revision][:config][:split]`."""
 
@@ -53,6 +86,8 @@ class LocalData(NamedTuple):
 
 def locate(data: DataSource) -> Path | LocalData | HubData:
     """Return the one file, the set of files or the hub data set that `data` names. The hub is not asked."""
+    if isinstance(data, CalibrationData):
+        return locate(data.source)
     text = os.fspath(data)
     path = Path(os.path.expanduser(text))
     if not text.strip() or "\0" in text:
@@ -78,6 +113,8 @@ def locate(data: DataSource) -> Path | LocalData | HubData:
 
 def data_name(data: DataSource) -> str:
     """Return a short name for the data: a hub data set's id, or a local name with no folders in it."""
+    if isinstance(data, CalibrationData):
+        return data_name(data.source) + (f" and the model's own text (--blend {data.blend:g})" if data.blend else "")
     if isinstance(data, str) and _hub_data(data):
         return data.removeprefix(HUB_PREFIX)
     return os.path.basename(os.path.abspath(os.path.expanduser(data)))
@@ -85,6 +122,8 @@ def data_name(data: DataSource) -> str:
 
 def data_digest(data: DataSource) -> str:
     """Return a hash of all that the samples depend on: a file's bytes, a folder's files or a hub data set's commit."""
+    if isinstance(data, CalibrationData) and data.blend:
+        return _hash_of((data_digest(data.source), data.blend))
     source = locate(data)
     if isinstance(source, HubData):
         return _hash_of((source.repository, hub_commit(source), source.selectors))

@@ -1,7 +1,9 @@
 """What it costs to get the calibration samples, and the estimate of a run that starts by getting them."""
 
+import math
 import os
-from dataclasses import dataclass, field
+import statistics
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -9,8 +11,8 @@ import torch
 from vllm_mixedq.planner.data.sample_size import SampleSize
 from vllm_mixedq.planner.data.samples import CHARACTERS_TO_TOKENIZE
 from vllm_mixedq.planner.data.self_generated import TextCache
-from vllm_mixedq.planner.data.sources import DataSource
-from vllm_mixedq.planner.data.text_model import PLAIN, Layout, choose_layout, is_narrowed, refusal
+from vllm_mixedq.planner.data.sources import CalibrationData, DataSource
+from vllm_mixedq.planner.data.text_model import BATCH_SIZE, PLAIN, Layout, choose_layout, is_narrowed, refusal
 from vllm_mixedq.planner.model import memory
 from vllm_mixedq.planner.model.costs.estimate import RunEstimate, gib
 from vllm_mixedq.planner.model.costs.shapes import ModelShape
@@ -43,24 +45,31 @@ class TextCost:
 def text_cost(
     model: Model, shape: ModelShape, size: SampleSize, *, has_data: bool, data: DataSource | None
 ) -> TextCost:
-    """Return the cost of reading the samples, or else of writing those that are not cached."""
+    """Return the cost of reading the data, and of writing those of the model's own samples that are not cached."""
     path = model.files.folder / "tokenizer.json"
     tokenizer = _TOKENIZER_GROWTH * path.stat().st_size if path.is_file() else 0
-    if has_data:
-        return TextCost(kept_bytes=tokenizer, host_bytes=_tokenizing_bytes(data))
+    num_own = (
+        data.num_own(size.num_samples) if isinstance(data, CalibrationData) else 0 if has_data else size.num_samples
+    )
+    writing = _writing_cost(model, shape, size._replace(num_samples=num_own)) if num_own else TextCost()
+    return replace(writing, kept_bytes=tokenizer, host_bytes=max(writing.host_bytes, _tokenizing_bytes(data)))
+
+
+def _writing_cost(model: Model, shape: ModelShape, size: SampleSize) -> TextCost:
     free = memory.free_memory(model.device)
     layout = choose_layout(model, shape, size.seq_length, free, size.num_samples, is_quick=True)
-    num_batches = len(range(0, size.num_samples, layout.batch_size))
+    starts = range(0, size.num_samples, layout.batch_size)
+    num_written = math.ceil(size.num_samples / BATCH_SIZE) * BATCH_SIZE
+    batch_sizes = [min(layout.batch_size, num_written - start) for start in starts]
     if _is_hashed(model):
         cache = TextCache(model, size, held_out=False)
         if cache.best(layout):
-            return TextCost(kept_bytes=tokenizer)
-        num_batches = len(cache.missing(cache.read(layout.precision), layout.batch_size))
-    seconds = _writing_seconds(model, shape, layout, size.seq_length, num_batches)
+            return TextCost()
+        batch_sizes = [*map(len, cache.missing(cache.read(layout.precision), layout.batch_size))]
+    seconds = _writing_seconds(model, shape, layout, size.seq_length, batch_sizes)
     why_not = refusal(model, layout, free)
     return TextCost(
         seconds=seconds,
-        kept_bytes=tokenizer,
         host_bytes=layout.host_bytes,
         device_bytes=max(layout.gpu_bytes, default=0),
         fits=why_not is None,
@@ -107,9 +116,9 @@ def _is_hashed(model: Model) -> bool:
     return model.files.has_weights and file_hashes.are_known(model.files.weight_files)
 
 
-def _writing_seconds(model: Model, shape: ModelShape, layout: Layout, seq_length: int, num_batches: int) -> float:
-    main, host, steps = Work(), Work(), num_batches * (seq_length - 1)
-    tokens = layout.batch_size
+def _writing_seconds(model: Model, shape: ModelShape, layout: Layout, seq_length: int, batch_sizes: list[int]) -> float:
+    main, host, steps = Work(), Work(), len(batch_sizes) * (seq_length - 1)
+    tokens = statistics.fmean(batch_sizes)
     for unit, places in layout.places.items():
         is_packed = layout.precision is not PLAIN and (
             unit.stored_bits < 16 or (is_narrowed(unit, layout.precision) and layout.precision.scheme is not None)

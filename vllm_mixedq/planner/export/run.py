@@ -13,9 +13,9 @@ from torch import Tensor
 from vllm_mixedq import __version__
 from vllm_mixedq.checkpoints.kv_cache import cache_config
 from vllm_mixedq.errors import MixedqError, RecipeError, UnsupportedError, printable, quoted
-from vllm_mixedq.planner.data.sample_size import QUANTIZE_SAMPLES
+from vllm_mixedq.planner.data.sample_size import QUANTIZE_SAMPLES, SampleSize
 from vllm_mixedq.planner.data.samples import load_samples
-from vllm_mixedq.planner.data.sources import DataSource, data_name
+from vllm_mixedq.planner.data.sources import DataSource, calibration_data, data_name
 from vllm_mixedq.planner.export import checks, verdicts
 from vllm_mixedq.planner.export.calibration import Calibrator, attention_of, needs_input_scale
 from vllm_mixedq.planner.export.config import export_config
@@ -71,6 +71,7 @@ def quantize(
     *,
     rounding: ExportRounding | None = None,
     data: DataSource | None = None,
+    blend: float | None = None,
     num_calibration_samples: int | None = None,
     max_seq_length: int | None = None,
     windows: int | None = None,
@@ -95,6 +96,7 @@ def quantize(
     sample_size = QUANTIZE_SAMPLES.overridden(
         num_calibration_samples=num_calibration_samples, max_seq_length=max_seq_length, windows=windows, length=length
     )
+    data, is_default_count = calibration_data(data, blend), num_calibration_samples is None and windows is None
     tp = tp_size(tensor_parallel_size=tensor_parallel_size, tp=tp)
     if rounding not in (None, *get_args(ExportRounding)):
         raise RecipeError(f"unknown rounding {quoted(rounding)}. Use rtn, clip, mse or gptq.")
@@ -136,7 +138,9 @@ def quantize(
     messages.warn(*companions.warnings, *base.warnings)
     for line in estimate.lines():
         messages.say(line)
-    tokens = load_samples(source, data, sample_size, say=messages.say) if needs_text else None
+    tokens = None
+    if needs_text:
+        tokens = load_samples(source, data, sample_size, at_most=is_default_count, say=messages.say, warn=messages.warn)
     facts = model_card.CardFacts(
         base=base,
         weights_by_scheme=_weights_by_scheme(plans),
@@ -144,7 +148,7 @@ def quantize(
         total_bytes=export.total_bytes,
         rounding=_roundings(plans) + (" with --fold" if fold else ""),
         text=None if tokens is None else "the model's own text" if data is None else data_name(data),
-        samples=None if tokens is None else str(sample_size),
+        samples=None if tokens is None else str(SampleSize(*tokens.shape)),
         stock_refuses=export.stock_refuses,
         transformers_refuses=export.transformers_refuses,
         tensor_parallel_size=tp,

@@ -64,7 +64,7 @@ def score(
     resume = _ResumeFile(path, scores, requests, say)
     if scores.settings.strategy == KL:
         size = SampleSize(scores.settings.num_samples, scores.settings.seq_length)
-        tokens = load_samples(model, data, size, say=say)
+        tokens = load_samples(model, data, size, say=say, warn=lambda text: say(f"warning: {text}"))
         needs, free = scoring_needs(model, requests, size), memory.free_memory(model.device)
         placement = memory.choose_placement(mode, needs, free, model.device.type)
         say(f"memory: {placement.mode} ({placement.why})")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from vllm_mixedq.errors import MixedqError, did_you_mean, quoted
 from vllm_mixedq.kernels.machine import detect_target
 from vllm_mixedq.planner.data.sample_size import GPTQ_PLAN_SAMPLES, PLAN_SAMPLES, SampleSize, deployment_samples
-from vllm_mixedq.planner.data.sources import data_digest
+from vllm_mixedq.planner.data.sources import calibration_data, data_digest
 from vllm_mixedq.planner.model.outline import rule_warnings
 from vllm_mixedq.planner.model.source.files import ModelFiles
 from vllm_mixedq.planner.scoring.scores import (
@@ -74,6 +74,7 @@ def plan(  # type: ignore[misc]
     requantize: bool = False,
     strategy: str = KL,
     data: StrPath | None = None,
+    blend: float | None = None,
     num_calibration_samples: int | None = None,
     max_seq_length: int | None = None,
     windows: int | None = None,
@@ -113,6 +114,7 @@ def plan(  # type: ignore[misc]
         )
         for default in _default_samples(deployment)
     ]
+    data = calibration_data(data, blend)
     budget = read_budget(bits=bits, size=size, max_kl=max_kl, speedup=speedup, has_deployment=deployment is not None)
     _require_one_of("rounding", rounding or "rtn", ROUNDINGS)
     _require_one_of("strategy", strategy, STRATEGIES)

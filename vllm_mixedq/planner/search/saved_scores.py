@@ -115,7 +115,7 @@ class Scorer:
         if saved.settings not in (self.settings, *self.also_accepted):
             raise MixedqError(
                 f"{printable(str(self._path))} was scored another way: by {printable(str(saved))}. Give the same "
-                "--data, --num-calibration-samples, --max-seq-length and --strategy, or another --scores, "
+                "--data, --blend, --num-calibration-samples, --max-seq-length and --strategy, or another --scores, "
                 "or --force to score again."
             )
         saved.model = self.files.source
