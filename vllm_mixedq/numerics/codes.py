@@ -11,6 +11,7 @@ SMALLEST_SCALE = 2.0**-126
 
 _UE8M0_BIAS = 127
 _FLOAT32_MANTISSA_BITS = 23
+_FLOAT32_EXPONENT_MASK = 0xFF << _FLOAT32_MANTISSA_BITS
 
 
 def round_to(element: Element, values: Tensor) -> Tensor:
@@ -19,9 +20,11 @@ def round_to(element: Element, values: Tensor) -> Tensor:
         return values.round().clamp_(-element.midpoint, element.largest)
     # Older torch releases turn an overflow into NaN, so the clamp comes first.
     values = values.clamp(-element.largest, element.largest)
-    if element in FLOAT8_DTYPES:
+    # A CPU converts to and from FP8 several times as slowly as it does the arithmetic below.
+    if element in FLOAT8_DTYPES and not values.is_cpu:
         return values.to(FLOAT8_DTYPES[element]).float()
-    step = _power_of_two(_binade(element, values) - element.mantissa_bits)
+    binade = (values.view(torch.int32) & _FLOAT32_EXPONENT_MASK).view(torch.float32)
+    step = binade.clamp_(min=2.0 ** (1 - element.exponent_bias)).mul_(2.0**-element.mantissa_bits)
     return values.div_(step).round_().mul_(step)
 
 

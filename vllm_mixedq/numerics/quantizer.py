@@ -1,5 +1,6 @@
-"""Quantize a weight: round to nearest, with scales from each block's range or from a search over clipped ones."""
+"""Quantize a weight: round to nearest, with scales from each block's range or from a search for better ones."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -9,12 +10,19 @@ from torch.nn.functional import pad
 from vllm_mixedq.numerics import codes, hadamard, packing
 from vllm_mixedq.numerics.checks import Checks, refuse_if
 from vllm_mixedq.numerics.weights import QuantizedWeight, in_groups, pack_zeros, slabs
-from vllm_mixedq.schemes.elements import E4M3, INT8, Scale
+from vllm_mixedq.schemes.elements import E4M3, INT8, Element, Scale
 from vllm_mixedq.schemes.schema import WHOLE, Rounding, WeightScheme, ceil_div
 
 _CLIP_RATIOS = tuple(1 - step / 40 for step in range(1, 21))
 # A power-of-two scale has only one smaller neighbour worth trying.
 _POWER_OF_TWO_CLIP_RATIOS = (0.5,)
+# For `mse`, the codes of a one-byte scale to try, as offsets from `rtn`'s. Eight e4m3 codes are a factor of two.
+_SCALE_CODE_OFFSETS = {Scale.E4M3: (*range(-8, 0), *range(1, 8)), Scale.UE8M0: (-1, -2)}
+_LARGEST_SCALE_CODE = {Scale.E4M3: 0x7E, Scale.UE8M0: 0xFE}
+_NUM_MSE_RATIOS = 14
+
+Parameters = tuple[Tensor, Tensor | None]
+"""Each block's scale as it is stored, and its zero point if the scheme has them."""
 
 
 def require_finite(values: Tensor, name: str, checks: Checks | None = None) -> None:
@@ -84,19 +92,12 @@ def quantize(
 
 
 def quantize_blocks(blocks: "Blocks", rounding: Rounding) -> QuantizedWeight:
-    """Quantize a weight from its blocks' ranges. With `clip`, each block takes the clipping with the least error."""
+    """Quantize a weight with the scales and zero points that `rounding` chooses."""
     scheme = blocks.scheme
-    scales, zeros = blocks.parameters(1.0)
-    if rounding != "rtn":
-        least_error = blocks.squared_error(scales, zeros)
-        for ratio in _POWER_OF_TWO_CLIP_RATIOS if scheme.scale is Scale.UE8M0 else _CLIP_RATIOS:
-            other_scales, other_zeros = blocks.parameters(ratio)
-            error = blocks.squared_error(other_scales, other_zeros)
-            is_better = error < least_error
-            least_error = torch.minimum(error, least_error)
-            scales = other_scales.where(is_better, scales)
-            if zeros is not None and other_zeros is not None:
-                zeros = other_zeros.where(is_better, zeros)
+    if rounding == "rtn":
+        scales, zeros = blocks.parameters(1.0)
+    else:
+        scales, zeros = _search_clipped(blocks) if rounding == "clip" else _search_widely(blocks)
     rows, cols = blocks.shape
     bits = scheme.element.bits
     packed = torch.empty(rows, packing.packed_length(cols, bits), dtype=torch.uint8, device=blocks.device)
@@ -115,6 +116,69 @@ def quantize_blocks(blocks: "Blocks", rounding: Rounding) -> QuantizedWeight:
         global_scales=blocks.global_scale,
         hadamard_block=blocks.hadamard_block,
     )
+
+
+def _search_clipped(blocks: "Blocks") -> Parameters:
+    """Return `clip`'s choice for each block: the narrowed range with the least squared error."""
+    best = _Best(blocks.squared_error, blocks.parameters(1.0))
+    for ratio in _POWER_OF_TWO_CLIP_RATIOS if blocks.scheme.scale is Scale.UE8M0 else _CLIP_RATIOS:
+        best.consider(*blocks.parameters(ratio))
+    return best.scales, best.zeros
+
+
+def _search_widely(blocks: "Blocks") -> Parameters:
+    """Return `mse`'s choice for each block. It tries all that `rtn` and `clip` do, so it is never worse.
+
+    Scales stay positive, since Marlin with 8-bit activations reads them as unsigned. The global scale stays `rtn`'s,
+    since under a larger one the smallest e4m3 scales would lose their last bit.
+    """
+    scheme, (plain_scales, plain_zeros) = blocks.scheme, blocks.parameters(1.0)
+    best = _Best(blocks.error_norm, (plain_scales, plain_zeros))
+    if scheme.scale in _SCALE_CODE_OFFSETS:
+        for offset in _SCALE_CODE_OFFSETS[scheme.scale]:
+            best.consider(_shifted(plain_scales, offset, 1, _LARGEST_SCALE_CODE[scheme.scale]), None)
+        return best.scales, None
+    for ratio in _CLIP_RATIOS:
+        best.consider(*blocks.parameters(ratio))
+    for ratio in _mse_ratios(scheme.element):
+        best.consider(*blocks.fitted_parameters(ratio))
+    if best.zeros is not None:
+        # This clips one end of the range more, and the other less.
+        scales, zeros = best.scales, best.zeros
+        for offset in (-1, 1):
+            best.consider(scales, _shifted(zeros, offset, 0, (1 << scheme.element.bits) - 1))
+    return best.scales, best.zeros
+
+
+def _mse_ratios(element: Element) -> list[float]:
+    """Return the multiples of a block's range to try. Above 1 nothing is clipped, but the grid may fit better."""
+    if not element.is_integer:
+        # A float's grid repeats when its scale doubles.
+        return [2 ** (step / (_NUM_MSE_RATIOS + 1)) for step in range(1, _NUM_MSE_RATIOS + 1)]
+    widest, narrowest = 1.1, 1 - min(0.6, 3 / 2**element.bits)
+    return [narrowest + (widest - narrowest) * step / (_NUM_MSE_RATIOS - 1) for step in range(_NUM_MSE_RATIOS)]
+
+
+def _shifted(stored: Tensor, offset: int, least: int, most: int) -> Tensor:
+    """Return uint8 codes plus `offset`, kept between `least` and `most`."""
+    return stored.to(torch.int16).add_(offset).clamp_(least, most).to(torch.uint8)
+
+
+class _Best:
+    """For each block, the scale and zero point with the least error so far. The earlier wins a tie."""
+
+    def __init__(self, error_of: Callable[[Tensor, Tensor | None], Tensor], first: Parameters) -> None:
+        self._error_of = error_of
+        self.scales, self.zeros = first
+        self._least = error_of(*first)
+
+    def consider(self, scales: Tensor, zeros: Tensor | None) -> None:
+        error = self._error_of(scales, zeros)
+        is_better = error < self._least
+        self._least = torch.minimum(error, self._least)
+        self.scales = scales.where(is_better, self.scales)
+        if self.zeros is not None and zeros is not None:
+            self.zeros = zeros.where(is_better, self.zeros)
 
 
 class Blocks:
@@ -160,7 +224,7 @@ class Blocks:
         """Return a slab's rotated float32 values as `[rows, groups, width]`."""
         return in_groups(hadamard.rotate(self._weight[slab].to(self.device), self.hadamard_block), self._width)
 
-    def parameters(self, ratio: float) -> tuple[Tensor, Tensor | None]:
+    def parameters(self, ratio: float) -> Parameters:
         """Return stored scales and zero points for blocks whose range is cut to `ratio` of its size."""
         scheme = self.scheme
         if not scheme.zero_point:
@@ -172,6 +236,19 @@ class Blocks:
         stored = codes.encode_scales(scheme.scale, (self._highest / top_code - self._lowest / top_code) * ratio)
         zeros = (-self._lowest * ratio / stored.float()).round_().clamp_(0, top_code)
         return stored, zeros.to(torch.uint8)
+
+    def fitted_parameters(self, ratio: float) -> Parameters:
+        """As `parameters`, but an integer grid is laid over both ends of the range. Not for e4m3 scales."""
+        scheme, element = self.scheme, self.scheme.element
+        if not element.is_integer:
+            return self.parameters(ratio)
+        if not scheme.zero_point:
+            scales = torch.maximum(self._highest / element.largest, self._lowest / -element.midpoint)
+            return codes.encode_scales(scheme.scale, scales * ratio), None
+        top_code = (1 << element.bits) - 1
+        stored = codes.encode_scales(scheme.scale, (self._highest / top_code - self._lowest / top_code) * ratio)
+        middle = (self._highest + self._lowest) / 2
+        return stored, (top_code / 2 - middle / stored.float()).round_().clamp_(0, top_code).to(torch.uint8)
 
     def for_rows(self, slab: slice, scales: Tensor, zeros: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Return float32 scales and zero points that broadcast over a slab's groups."""
@@ -194,3 +271,23 @@ class Blocks:
             rounded = codes.decode(self.scheme.element, self.encode(values, slab_scales, slab_zeros), slab_zeros)
             errors[slab] = rounded.mul_(slab_scales).sub_(values).square_().sum(2)
         return _by_block(errors, self._height).sum(1)
+
+    def error_norm(self, scales: Tensor, zeros: Tensor | None) -> Tensor:
+        """Return the square root of `squared_error` in about half the time. It is 0 where an e4m3 scale is.
+
+        It makes no codes, and works in units of the scale, where squares cannot overflow.
+        """
+        element, errors = self.scheme.element, self._per_row()
+        steps = codes.decode_scales(self.scheme.scale, scales)
+        steps = steps if self.global_scale is None else steps * self.global_scale
+        divisors = steps.where(steps > 0, torch.inf)
+        for slab in self.slabs:
+            own = slab if self._height == 1 else torch.arange(slab.start, slab.stop, device=self.device) // self._height
+            scaled = self.values(slab) / divisors[own, :, None]
+            if zeros is None:
+                rounded = codes.round_to(element, scaled)
+            else:
+                lowest = zeros[own, :, None].float().neg_()
+                rounded = scaled.round().clamp_(min=lowest).clamp_(max=lowest + ((1 << element.bits) - 1))
+            torch.sum(rounded.sub_(scaled).square_(), 2, out=errors[slab])
+        return _by_block(errors, self._height).sum(1).sqrt_().mul_(steps)
