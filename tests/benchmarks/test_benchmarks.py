@@ -113,6 +113,14 @@ def test_the_estimators(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+def test_the_data_free_roundings(tmp_path):
+    arguments = ["--model", write_model(tmp_path / "model"), "--prose", BENCHMARKS.parent / "LICENSE"]
+    rtn, clip, mse = results(tmp_path, "data_free_rounding.py", *arguments, "--schemes", "nvfp4", "--shape", 2, 16)
+    assert rtn["squared_error"] > clip["squared_error"] > mse["squared_error"]
+    assert mse["code_over_clip"][0] == pytest.approx(mse["code_kl"] / clip["code_kl"], rel=0.01)
+
+
+@pytest.mark.slow
 def test_serving(tmp_path):
     arguments = ["--model", write_model(tmp_path / "model", vocab_size=10_048), "--batches", 2, "--input-len", 4]
     arguments += ["--output-len", 2, "--num-iters", 1, "--num-iters-warmup", 0, "--disable-detokenize"]

@@ -15,8 +15,8 @@ ONLINE = {
     "fused": "split",
     "dynamic": {
         r"+:.*0\.self_attn\.q_proj": "fp8_tensor",
-        r"+:.*0\.self_attn\.o_proj": {"weight": "int4_g64_zp", "hadamard": True},
-        r"+:.*0\.mlp\.(gate|up)_proj": "nvfp4",
+        r"+:.*0\.self_attn\.o_proj": {"weight": "int4_g64_zp", "hadamard": True, "rounding": "mse"},
+        r"+:.*0\.mlp\.(gate|up)_proj": {"weight": "nvfp4", "rounding": "mse"},
         r"+:.*0\.mlp\.down_proj": {"weight": "int3_g128", "rounding": "clip"},
         r"+:.*1\.self_attn\.o_proj": "fp8_channel",
         r"+:lm_head": "int8_channel",

@@ -54,7 +54,7 @@ def test_any_part_of_a_stored_weight(name):
 
 
 @quick
-@given(weight_schemes(), st.sampled_from(["rtn"] * 7 + ["clip"]), st.sampled_from([1, 1, 1, 4]), st.data())
+@given(weight_schemes(), st.sampled_from(["rtn"] * 6 + ["clip", "mse"]), st.sampled_from([1, 1, 1, 4]), st.data())
 def test_any_part_is_quantized_as_in_the_whole(scheme, rounding, rotation, data):
     generator = torch.Generator().manual_seed(0)
     weight = (torch.randn(150, 160, generator=generator) * torch.rand(160, generator=generator)).bfloat16()

@@ -187,6 +187,14 @@ def test_gptq_in_a_recipe_clips_at_load_with_a_warning():
     assert "Run `mixedq quantize`" in served.warnings()[0]
 
 
+def test_mse_is_served_with_no_warning_and_its_typo_is_named():
+    served = resolver({"weight": "nvfp4", "dynamic": {"+:.*down_proj": {"rounding": "mse"}}})
+    (plan,) = served.resolve(usual_layer(DOWN, ())).shards
+    assert (plan.rounding, plan.is_gptq, served.warnings()) == ("mse", False, [])
+    with pytest.raises(RecipeError, match="Did you mean 'mse'"):
+        resolver({"rounding": "msee"})
+
+
 def test_gptq_asks_nothing_of_a_layer_that_stays_as_stored():
     served = resolver({"rounding": "gptq"}, stored=GPTQ)
     assert not served.resolve(usual_layer(DOWN, ())).shards[0].is_gptq

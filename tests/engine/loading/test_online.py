@@ -16,6 +16,9 @@ from tests.support.mixedq import (
 )
 from tests.support.models import random_token_ids, reference_logprobs, write_model
 from vllm_mixedq import explain
+from vllm_mixedq.numerics.quantizer import quantize
+from vllm_mixedq.numerics.weights import dequantize
+from vllm_mixedq.schemes.schema import NVFP4
 
 TOKENS = random_token_ids(24)
 MIXED = {
@@ -34,7 +37,7 @@ EVERY_KIND = {
         r"+:.*\.0\..*k_proj": "none",
         r"+:.*\.0\..*v_proj": "mxfp8",
         r"+:.*\.o_proj": {"weight": "int8_channel", "hadamard": True},
-        r"+:.*\.0\.mlp\.(gate|up)_proj": "nvfp4",
+        r"+:.*\.0\.mlp\.(gate|up)_proj": {"weight": "nvfp4", "rounding": "mse"},
         r"+:.*\.1\.mlp\.(gate|up)_proj": {"weight": "mxfp4", "rounding": "clip"},
         r"+:lm_head": "fp8_channel",
     },
@@ -90,6 +93,9 @@ def test_every_kind_of_scheme_runs_in_one_model(either_route):
         (held,), logprobs, built = held_weights(llm), prompt_logprobs(llm, TOKENS), built_layers(llm)
     qkv = [layer[1] for layer in built if layer[0] == "model.layers.0.self_attn.qkv_proj"]
     assert qkv == ["int4_g64_zp", "none", "mxfp8"]
+    name = "model.layers.0.mlp.up_proj"
+    original = load_file(f"{either_route}/model.safetensors")[f"{name}.weight"]
+    assert torch.equal(held[name], dequantize(quantize(original, NVFP4, "mse")))
     assert mean_gap(logprobs, reference_logprobs(reference_with(either_route, held), TOKENS)) < 0.003
     assert mean_gap(logprobs, reference_logprobs(either_route, TOKENS)) > 0.05
 

@@ -59,7 +59,7 @@ def qwen_moe(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("qwen_moe"), "qwen3_moe")
 
 
-@pytest.mark.parametrize("rounding", ["rtn", "clip"])
+@pytest.mark.parametrize("rounding", ["rtn", "clip", "mse"])
 @pytest.mark.parametrize(
     "recipe",
     [MIXED, "int5_g32_zp", "fp8_block", "fp8_tensor", "mxfp4", {"weight": "int8_channel", "input": "int8_token"}],

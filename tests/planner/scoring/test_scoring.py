@@ -35,6 +35,7 @@ def scored(model, text, path, **arguments):
         ("dense", {"weight": "int4_g64", "rounding": "clip", "hadamard": True}),
         ("dense", {"weight": "int8_channel", "input": "int8_token"}),
         ("dense", {"weight": "fp8_block"}),
+        ("dense", {"weight": "nvfp4", "rounding": "mse"}),
         ("sparse", {"weight": "int5_g32_zp", "ignore": ["self_attn", "layers.0"]}),
     ],
 )

@@ -112,7 +112,7 @@ def test_the_plot_scores_shorter_contexts(source, samples, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rounding", ["clip", "gptq"])
+@pytest.mark.parametrize("rounding", ["mse", "gptq"])
 def test_the_serve_line_holds_every_user_and_gives_evals_perplexity(source, samples, tmp_path, monkeypatch, rounding):
     from vllm import SamplingParams
     from vllm.engine.arg_utils import EngineArgs

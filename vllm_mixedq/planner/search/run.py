@@ -124,7 +124,7 @@ def plan(  # type: ignore[misc]
         raise MixedqError(f"--strategy {strategy} reads no text and predicts no KL. Leave out it, or {flag}.")
     if tp > 1 and not (portable or deployment):
         messages.warn("--tp changes only a --portable plan or one for --context, since the plugin shards every scheme.")
-    start, loaded = _starting_recipe(recipe, rounding, default_rounding="clip" if deployment else "rtn")
+    start, loaded = _starting_recipe(recipe, rounding, default_rounding="mse" if deployment else "rtn")
     schemes, names_stored = read_menu(menu, is_for_export=portable or loaded.defaults.is_gptq)
     chosen = read_target(gpu=gpu, target=target) or loaded.target or detect_target()
     has_only_config = os.path.isdir(folder := os.path.expanduser(model)) and not any(Path(folder).glob("*.safetensors"))
