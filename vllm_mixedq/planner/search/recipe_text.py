@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from vllm_mixedq.checkpoints.layers import sibling
+from vllm_mixedq.checkpoints.layers import Shard, sibling
 from vllm_mixedq.errors import printable
 from vllm_mixedq.planner.model.outline import UnitOutline
 from vllm_mixedq.planner.scoring.parts import parts_of
@@ -109,7 +109,7 @@ def _selections(unit: UnitOutline, weights: Sequence[str]) -> dict[str, _Selecti
     """Return, for each weight, what selects the unit's parts that have it."""
     if len(weights) == 1:
         return {weights[0]: _selection(unit, _names(unit))}
-    parts = defaultdict(list)
+    parts: dict[str, list[Shard]] = defaultdict(list)
     for weight, shards in zip(weights, parts_of(unit), strict=True):
         parts[weight] += shards
     if not unit.num_experts:

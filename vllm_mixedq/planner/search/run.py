@@ -201,7 +201,7 @@ def plan(  # type: ignore[misc]
         start=start,
         finder=finder,
         latency=search.latency,
-        unrestricted=unrestricted and search.compared_with(unrestricted),
+        unrestricted=search.compared_with(unrestricted) if unrestricted else None,
         messages=messages,
         solver=solver,
         score=functools.partial(scorer.complete, saved),
