@@ -42,6 +42,13 @@ def test_the_plan_fits_and_beats_any_one_cache_type(source, samples):
         assert set(uniform.kv_cache.values()) == {name} and uniform.predicted_kl > planned.predicted_kl
 
 
+def test_a_portable_plan_is_compared_with_the_one_for_the_same_card(source, samples):
+    portable, free = (plan(source, portable=one, **TIGHT, **samples) for one in (True, False))
+    (line,) = (line for line in portable.summary if line.startswith("--portable costs"))
+    assert float(line.split()[-1]) == pytest.approx(free.predicted_kl, rel=0.01)
+    assert free.recipe["fused"] == "split" and "fused" not in portable.recipe
+
+
 @pytest.mark.parametrize("name", ["gemma4", "deepseek_v3", "gpt2", "falcon_h1"])
 def test_the_damage_to_the_cache_is_predicted(tmp_path, text, name):
     # The prediction does not foresee a router's choices, so DeepSeek's layers are all dense here.

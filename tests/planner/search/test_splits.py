@@ -153,6 +153,8 @@ def test_gptq_takes_more_samples_and_still_accepts_a_file_with_the_usual_number(
     assert "on 32 x 8 tokens" in plan(dense, rounding="gptq", **options).text
     assert "on 8 x 8 tokens" in plan(dense, scores=tmp_path / "scores", **options).text
     assert "on 8 x 8 tokens" in plan(dense, rounding="gptq", scores=tmp_path / "scores", **options).text
+    (tmp_path / "short.txt").write_text(text.read_text()[:100])
+    assert "on 8 x 8 tokens" in plan(dense, rounding="gptq", **options | {"data": tmp_path / "short.txt"}).text
 
 
 def mixes_of(sensitivities):

@@ -1,6 +1,7 @@
 """Score a model's units a decoder layer at a time. A run that is stopped resumes at the layer that it was on."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import time
@@ -16,7 +17,7 @@ from torch import Tensor
 from vllm_mixedq.errors import MixedqError, printable
 from vllm_mixedq.planner.data.sample_size import SampleSize
 from vllm_mixedq.planner.data.samples import load_samples
-from vllm_mixedq.planner.data.sources import DataSource
+from vllm_mixedq.planner.data.sources import DataError, DataSource
 from vllm_mixedq.planner.model import memory
 from vllm_mixedq.planner.model.layerwise import Model, default_device
 from vllm_mixedq.planner.model.source.files import ModelFiles
@@ -59,12 +60,16 @@ def score(
     path: Path | None,
     save_scores: Callable[[Scores], None],
     say: Callable[[str], None],
+    least_samples: int | None = None,
 ) -> None:
-    """Compute the scores in `requests`, add them to `scores`, and call `save_scores`, which writes `path`."""
+    """Compute the scores in `requests`, add them to `scores`, and call `save_scores`, which writes `path`.
+
+    Scores that are still empty take `least_samples` samples if the data is too short for their own number.
+    """
     resume = _ResumeFile(path, scores, requests, say)
     if scores.settings.strategy == KL:
+        tokens = _samples(model, data, scores, least_samples, say)
         size = SampleSize(scores.settings.num_samples, scores.settings.seq_length)
-        tokens = load_samples(model, data, size, say=say, warn=lambda text: say(f"warning: {text}"))
         needs, free = scoring_needs(model, requests, size), memory.free_memory(model.device)
         placement = memory.choose_placement(mode, needs, free, model.device.type)
         say(f"memory: {placement.mode} ({placement.why})")
@@ -86,6 +91,23 @@ def score(
         say(f"warning: the scores are not saved: {failure}")
     else:
         resume.remove()
+
+
+def _samples(
+    model: Model, data: DataSource | None, scores: Scores, least_samples: int | None, say: Callable[[str], None]
+) -> Tensor:
+    load = functools.partial(load_samples, model, data, say=say, warn=lambda text: say(f"warning: {text}"))
+    size = SampleSize(scores.settings.num_samples, scores.settings.seq_length)
+    try:
+        return load(size)
+    except DataError:
+        if data is None or scores.sensitivity or least_samples in (None, size.num_samples):
+            raise
+    assert least_samples is not None
+    tokens = load(size._replace(num_samples=least_samples))
+    say(f"warning: the data is too short for {size}, so the scores are from {least_samples} samples.")
+    scores.settings = scores.settings._replace(num_samples=least_samples)
+    return tokens
 
 
 def _by_length(requests: ScoreRequests) -> dict[int | None, ScoreRequests]:

@@ -150,6 +150,7 @@ class Scorer:
             path=self._path,
             save_scores=self._save,
             say=self.say,
+            least_samples=min((settings.num_samples for settings in self.also_accepted), default=None),
         )
 
     def _save(self, scores: Scores) -> None:
