@@ -238,12 +238,17 @@ def test_cached_samples_are_kept_and_only_the_rest_are_written(dense, cache):
     assert again[3:].equal(whole[3:])
 
 
-def test_a_preallocated_cache_gives_the_same_text(dense, monkeypatch):
-    model = Model(dense)
-    whole, tokenizer = load_whole(model, layout_at(model, "unquantized")), load_tokenizer(model.files)
+@pytest.mark.parametrize(
+    "name", [name if name == "qwen3" else pytest.param(name, marks=pytest.mark.exhaustive) for name in ARCHITECTURES]
+)
+def test_a_preallocated_cache_gives_the_same_text(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(text_model, "fast_dtype", lambda device: torch.bfloat16)
+    model = Model(write_popular(tmp_path / "model", name))
+    layout = choose_layout(model, ModelShape(model), 48, PLENTY, is_quick=True)
+    whole, tokenizer = load_whole(model, layout), load_tokenizer(model.files)
 
     def write():
-        return writing.write_batch(whole, tokenizer, numbers=[0, 8], length=64, held_out=True, advance=lambda: None)
+        return writing.write_batch(whole, tokenizer, numbers=[0, 8], length=48, held_out=True, advance=lambda: None)
 
     quick = write()
     monkeypatch.setattr(writing, "_preallocate", lambda cache, length: None)

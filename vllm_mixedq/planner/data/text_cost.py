@@ -12,7 +12,15 @@ from vllm_mixedq.planner.data.sample_size import SampleSize
 from vllm_mixedq.planner.data.samples import CHARACTERS_TO_TOKENIZE
 from vllm_mixedq.planner.data.self_generated import TextCache
 from vllm_mixedq.planner.data.sources import CalibrationData, DataSource
-from vllm_mixedq.planner.data.text_model import BATCH_SIZE, PLAIN, Layout, choose_layout, is_narrowed, refusal
+from vllm_mixedq.planner.data.text_model import (
+    BATCH_SIZE,
+    PLAIN,
+    Layout,
+    choose_layout,
+    copies_its_cache,
+    is_narrowed,
+    refusal,
+)
 from vllm_mixedq.planner.model import memory
 from vllm_mixedq.planner.model.costs.estimate import RunEstimate, gib
 from vllm_mixedq.planner.model.costs.shapes import ModelShape
@@ -27,6 +35,8 @@ _LIBRARY_BYTES = 60 << 20
 _ENCODING_BYTES_PER_CHARACTER = 150
 _CALLS_PER_LAYER = 100
 _CALLS_PER_MATRIX = 8
+# A preallocated KV cache is only read at each step.
+_READING_OVER_COPYING = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,7 +146,8 @@ def _writing_seconds(model: Model, shape: ModelShape, layout: Layout, seq_length
         main[Step.PACKED_DECODE if is_packed else Step.DECODE] += flops * (1 - share_on_host)
         main[Step.CALL] += steps * reached * unit.group_size * _CALLS_PER_MATRIX
     mixers = [layer.mixer for layer in shape.layers]
-    cached = sum(mixer.cache_values(seq_length // 2) + 3 * mixer.state_values for mixer in mixers)
+    cache_cost = 1 if copies_its_cache(model, shape) else _READING_OVER_COPYING
+    cached = sum(cache_cost * mixer.cache_values(seq_length // 2) + 3 * mixer.state_values for mixer in mixers)
     main[Step.MATMUL] += steps * tokens * seq_length * sum(m.kv_values * (1 + m.latent_size) for m in mixers)
     main[Step.ELEMENTWISE] += steps * tokens * (cached + 3 * shape.vocab_size)
     main[Step.CALL] += steps * len(shape.layers) * _CALLS_PER_LAYER
