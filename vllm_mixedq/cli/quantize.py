@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from vllm_mixedq.cli import arguments
 from vllm_mixedq.cli.quiet import quiet_libraries
 from vllm_mixedq.errors import printable
-from vllm_mixedq.planner.data.sample_size import QUANTIZE_SAMPLES
+from vllm_mixedq.planner.export.effort import EFFORTS, NORMAL
 from vllm_mixedq.schemes.schema import ROUNDINGS
 from vllm_mixedq.utils.formatting import format_bytes
 from vllm_mixedq.utils.spellings import tp_size
@@ -22,7 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_recipe(parser, required=True)
     add("-o", "--output", metavar="FOLDER", help="where the checkpoint goes; the same command resumes a stopped run")
     add("--rounding", choices=ROUNDINGS, help="gptq is best, and needs text; by default the recipe's")
-    arguments.add_samples(parser, "calibrate", QUANTIZE_SAMPLES)
+    counts = ", ".join(str(effort.num_samples) for effort in EFFORTS.values())
+    add("--effort", choices=EFFORTS, help=f"gptq: more time for less KL, on {counts} samples (default normal)")
+    arguments.add_samples(parser, "calibrate", NORMAL.samples)
     arguments.add_blend(parser)
     arguments.add_target(parser, "store this target's fallbacks; by default each GPU falls back at load", or_gpu=True)
     arguments.add_tensor_parallel_size(parser)

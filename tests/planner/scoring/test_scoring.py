@@ -6,7 +6,8 @@ import torch
 from safetensors.torch import load_file
 
 from vllm_mixedq import MixedqError, evaluate, plan
-from vllm_mixedq.numerics.gptq import FactoredHessian, damped, gptq
+from vllm_mixedq.numerics.gptq.hessian import damped
+from vllm_mixedq.numerics.gptq.solver import gptq
 from vllm_mixedq.numerics.quantizer import quantize
 from vllm_mixedq.numerics.weights import dequantize
 from vllm_mixedq.planner.model import memory
@@ -85,7 +86,7 @@ def test_the_error_that_is_scored_for_gptq_is_near_gptqs_own(name):
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(4000, 160, generator=generator) + torch.randn(4000, 1, generator=generator)
     weight, scheme = torch.randn(64, 160, generator=generator), parse_weight(name)
-    real = dequantize(gptq(weight, scheme, FactoredHessian(damped(x.T @ x, len(x))), signed_scales=True)) - weight
+    real = dequantize(gptq(weight, scheme, damped(x.T @ x, len(x)), signed_scales=True)) - weight
     scored = sensitivity.rounding_error(weight, scheme, "gptq") @ sensitivity.error_feedback([x])
     assert float((scored @ x.T).square().sum() / (real @ x.T).square().sum()) == pytest.approx(1.1, abs=0.15)
 

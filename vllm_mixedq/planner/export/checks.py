@@ -7,7 +7,7 @@ from vllm_mixedq.checkpoints.formats.compressed_tensors_writer import why_not_ex
 from vllm_mixedq.checkpoints.storage import Storage, why_not_16_bit
 from vllm_mixedq.errors import RecipeError, quoted
 from vllm_mixedq.planner.export import portability
-from vllm_mixedq.planner.export.calibration import needs_input_scale
+from vllm_mixedq.planner.export.calibration.static_scales import needs_input_scale
 from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.planner.model.modules import Matrix
 from vllm_mixedq.planner.model.outline import rule_warnings, why_not_transposed

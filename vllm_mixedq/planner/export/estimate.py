@@ -6,6 +6,7 @@ from typing import NamedTuple
 from vllm_mixedq.planner.data.sample_size import SampleSize
 from vllm_mixedq.planner.data.sources import DataSource
 from vllm_mixedq.planner.data.text_cost import TextCost, run_estimate, text_cost
+from vllm_mixedq.planner.export.effort import Effort
 from vllm_mixedq.planner.export.folder.resume import JOINED_BYTES, SHARD_BYTES
 from vllm_mixedq.planner.model.costs.estimate import RunEstimate
 from vllm_mixedq.planner.model.costs.shapes import LayerShape, ModelShape, UnitShape
@@ -35,12 +36,12 @@ def estimate_quantize(
     plans: MatrixPlans,
     size: SampleSize,
     *,
-    gptq_matrices: Collection[Matrix],
+    effort: Effort,
     is_calibrated: bool,
-    has_data: bool,
     data: DataSource | None = None,
 ) -> RunEstimate:
     """Return what `quantize` takes, from its first layer."""
+    gptq_matrices, has_data = {matrix for matrix, shards in plans.items() if shards[0].is_gptq}, data is not None
     shape, work, is_fitted = ModelShape(model), Work(), bool(gptq_matrices)
     streams = 4 * size.num_samples * size.seq_length * shape.hidden_size * (is_calibrated + is_fitted)
     copied = _copied_sizes(model, plans)

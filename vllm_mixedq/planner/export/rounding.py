@@ -1,7 +1,7 @@
 """Round a layer's matrices for export, where that needs no calibration."""
 
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import enum
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -21,6 +21,23 @@ InputGroup = tuple[Matrix, ...]
 """Matrices that read the same input."""
 
 
+class Trouble(enum.StrEnum):
+    """Why some matrices got less than the whole of GPTQ. Each is a warning, with a place for their names."""
+
+    UNREACHED = (
+        "no token reached {}, so they were rounded with `clip`. A larger --num-calibration-samples may reach them."
+    )
+    HESSIAN_NOT_FINITE = "the Hessian of {}, is not finite, so they were rounded with `clip`. Their inputs overflow."
+    HESSIAN_SINGULAR = (
+        "the Hessian of {}, is singular: they saw fewer tokens than they have columns, or mostly zeros. "
+        "So they gain little from GPTQ. More text may help."
+    )
+    NO_FISHER = "the Fisher matrix of {}, is singular or not finite, so GPTQ rounded them without it."
+
+    def warning(self, names: Sequence[str]) -> str:
+        return self.format(f"{len(names)} matrices, such as {quoted(names[0])}")
+
+
 @dataclass
 class RoundedLayer:
     """What one decoder layer adds to the checkpoint, or changes in it."""
@@ -30,12 +47,16 @@ class RoundedLayer:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     """Norms with scales folded in, and KV scales."""
     num_folds: int = 0
+    troubles: dict[Trouble, list[str]] = field(default_factory=dict)
     on_rounded: Callable[[int], object] = lambda count: None
     """Is told how many more weights have been rounded."""
 
     def add(self, rounded: Mapping[Matrix, QuantizedWeight]) -> None:
         self.weights |= rounded
         self.on_rounded(sum(matrix.rows * matrix.cols for matrix in rounded))
+
+    def note(self, trouble: Trouble, matrices: Iterable[Matrix]) -> None:
+        self.troubles.setdefault(trouble, []).extend(matrix.name for matrix in matrices)
 
 
 def groups_of(unit: Unit) -> Iterator[InputGroup]:
@@ -53,7 +74,7 @@ def round_group(
     group: InputGroup,
     values: Sequence[Tensor],
     plans: MatrixPlans,
-    method: Callable[[Tensor, WeightScheme], QuantizedWeight],
+    method: Callable[[InputGroup, Tensor, WeightScheme], QuantizedWeight],
 ) -> dict[Matrix, QuantizedWeight]:
     """Quantize a group's `values` with `method`. Matrices of one scheme go together where blocks lie within rows.
 
@@ -61,8 +82,8 @@ def round_group(
     """
     schemes = [scheme for matrix in group if (scheme := plans[matrix][0].weight)]
     if len(set(schemes)) > 1 or schemes[0].block[0] != 1:
-        return {matrix: method(value, scheme) for matrix, value, scheme in zip(group, values, schemes, strict=True)}
-    whole, first, parts = method(torch.cat(list(values)), schemes[0]), 0, {}
+        return {m: method((m,), value, scheme) for m, value, scheme in zip(group, values, schemes, strict=True)}
+    whole, first, parts = method(group, torch.cat(list(values)), schemes[0]), 0, {}
     for matrix in group:
         parts[matrix] = sharding.take_rows(whole, first, first + matrix.rows)
         first += matrix.rows
@@ -86,7 +107,10 @@ def round_the_rest(model: Model, layer_idx: int | None, plans: MatrixPlans, done
 
 def round_plainly(model: Model, group: InputGroup, plans: MatrixPlans, done: RoundedLayer) -> None:
     """Round each matrix as its plan says, with no calibration."""
+
+    def method(members: InputGroup, values: Tensor, scheme: WeightScheme) -> QuantizedWeight:
+        return quantize(values, scheme, plans[members[0]][0].rounding, name=quoted(members[0].name))
+
     for rounding in dict.fromkeys(plans[matrix][0].rounding for matrix in group):
         alike = tuple(matrix for matrix in group if plans[matrix][0].rounding == rounding)
-        method = functools.partial(quantize, rounding=rounding, name=quoted(alike[0].name))
         done.add(round_group(alike, [model.read(matrix) for matrix in alike], plans, method))

@@ -17,15 +17,16 @@ from vllm_mixedq.planner.data.sample_size import QUANTIZE_SAMPLES, SampleSize
 from vllm_mixedq.planner.data.samples import load_samples
 from vllm_mixedq.planner.data.sources import DataSource, calibration_data, data_name
 from vllm_mixedq.planner.export import checks, verdicts
-from vllm_mixedq.planner.export.calibration import Calibrator, attention_of, needs_input_scale
+from vllm_mixedq.planner.export.calibration.calibrator import CalibrationSettings
+from vllm_mixedq.planner.export.calibration.static_scales import attention_of, needs_input_scale
 from vllm_mixedq.planner.export.config import export_config
+from vllm_mixedq.planner.export.effort import read_effort
 from vllm_mixedq.planner.export.estimate import estimate_quantize
 from vllm_mixedq.planner.export.folder import model_card, recipe_copy
 from vllm_mixedq.planner.export.folder.companions import companion_files
 from vllm_mixedq.planner.export.folder.output_folder import OutputFolder, check_output
 from vllm_mixedq.planner.export.folder.replacement import RECIPE_FILE
-from vllm_mixedq.planner.export.rounding import RoundedLayer, round_the_rest, to_round
-from vllm_mixedq.planner.export.writer import CheckpointWriter
+from vllm_mixedq.planner.export.layers import write_layers
 from vllm_mixedq.planner.model import sizes
 from vllm_mixedq.planner.model.costs.estimate import RunEstimate
 from vllm_mixedq.planner.model.layerwise import Model
@@ -40,7 +41,6 @@ from vllm_mixedq.schemes.targets import parse_target
 from vllm_mixedq.utils import extras
 from vllm_mixedq.utils.cache import json_digest
 from vllm_mixedq.utils.messages import Messages
-from vllm_mixedq.utils.progress import progress_bar
 from vllm_mixedq.utils.spellings import tp_size
 
 ExportRounding = Literal["rtn", "clip", "mse", "gptq"]
@@ -72,6 +72,7 @@ def quantize(
     rounding: ExportRounding | None = None,
     data: DataSource | None = None,
     blend: float | None = None,
+    effort: str | None = None,
     num_calibration_samples: int | None = None,
     max_seq_length: int | None = None,
     windows: int | None = None,
@@ -93,9 +94,7 @@ def quantize(
     With `dry_run`, nothing is written, and the result says what would be. Notes and warnings go to `say`, or the log.
     `windows`, `length` and `tp` are other names for the three arguments before them.
     """
-    sample_size = QUANTIZE_SAMPLES.overridden(
-        num_calibration_samples=num_calibration_samples, max_seq_length=max_seq_length, windows=windows, length=length
-    )
+    settings = CalibrationSettings(read_effort(effort), fold=fold, kv_scales=kv_scales)
     data, is_default_count = calibration_data(data, blend), num_calibration_samples is None and windows is None
     tp = tp_size(tensor_parallel_size=tensor_parallel_size, tp=tp)
     if rounding not in (None, *get_args(ExportRounding)):
@@ -119,8 +118,13 @@ def quantize(
         raise MixedqError("nothing here is calibrated, so --data would not be read. Add --rounding gptq, or drop it.")
     if fold and not fitted and rounding != "gptq":
         raise MixedqError("--fold is a step of GPTQ. Add --rounding gptq, or drop it.")
+    if effort is not None and not fitted and rounding != "gptq":
+        raise MixedqError("--effort is that of GPTQ. Add --rounding gptq, or drop it.")
+    sample_size = (settings.effort.samples if fitted else QUANTIZE_SAMPLES).overridden(
+        num_calibration_samples=num_calibration_samples, max_seq_length=max_seq_length, windows=windows, length=length
+    )
     estimate = estimate_quantize(
-        source, plans, sample_size, gptq_matrices=fitted, is_calibrated=needs_text, has_data=data is not None, data=data
+        source, plans, sample_size, effort=settings.effort, is_calibrated=needs_text, data=data
     )
     export = Export(
         folder=folder,
@@ -146,7 +150,7 @@ def quantize(
         weights_by_scheme=_weights_by_scheme(plans),
         bits=export.bits,
         total_bytes=export.total_bytes,
-        rounding=_roundings(plans) + (" with --fold" if fold else ""),
+        rounding=_roundings(plans) + (f" with {settings.flags}" if fitted else ""),
         text=None if tokens is None else "the model's own text" if data is None else data_name(data),
         samples=None if tokens is None else str(SampleSize(*tokens.shape)),
         stock_refuses=export.stock_refuses,
@@ -155,11 +159,11 @@ def quantize(
         licence_files=companions.licence_files,
         serve_flags=["--trust-remote-code"] if trust_remote_code else [],
     )
-    key = _run_key(source, plans, tokens, fold=fold, kv_scales=kv_scales)
+    key = _run_key(source, plans, tokens, settings)
     with OutputFolder(folder, export.total_bytes, key=key, force=force, messages=messages) as out:
         for name, path in companions.paths.items():
             out.copy(name, path)
-        _write_layers(source, plans, tokens, out, messages, fold=fold, kv_scales=kv_scales)
+        write_layers(source, plans, tokens, settings, out, messages)
         out.write(RECIPE_FILE, f"# {_how_written(facts)}\n{recipe_copy.without_predictions(recipe_text)}")
         out.write(model_card.README, model_card.render(replace(facts, total_bytes=out.progress.total_bytes)))
         config = export_config(source, plans, has_kv_scales=kv_scales)
@@ -169,55 +173,7 @@ def quantize(
     return replace(export, total_bytes=out.progress.total_bytes, warnings=messages.warnings)
 
 
-def _write_layers(
-    model: Model,
-    plans: MatrixPlans,
-    tokens: Tensor | None,
-    out: OutputFolder,
-    messages: Messages,
-    *,
-    fold: bool,
-    kv_scales: bool,
-) -> None:
-    """Round and write each layer that an earlier run has not, and last of all what is outside the layers."""
-    steps = [*range(len(model.layers) + model.num_draft_layers), None]
-    first, saved, writer = out.progress.steps_done, out.progress.state, CheckpointWriter(model, plans, out)
-    writer.replaced.update(saved.get("replaced", ()))
-    unreached, num_folds, calibrator = saved.get("unreached", []), saved.get("num_folds", 0), None
-    if first:
-        messages.say(f"resuming, with {max(0, len(model.layers) - first)} decoder layers left")
-    if tokens is not None and first < len(model.layers):
-        calibrator = Calibrator(model, plans, tokens, fold=fold, kv_scales=kv_scales)
-        calibrator.restore(saved.pop("calibrator", {}))
-    matrices = [to_round(tuple(m for unit in model.units_in(step) for m in unit.matrices), plans) for step in steps]
-    total = sum(matrix.rows * matrix.cols for own in matrices[first:] for matrix in own)
-    with progress_bar("Quantizing", unit=" weights", total=total, delay=2) as bar:
-        for layer_idx, own in zip(steps[first:], matrices[first:], strict=True):
-            done = RoundedLayer(on_rounded=bar.update)
-            if calibrator is not None and layer_idx is not None:
-                calibrator.advance(layer_idx, done)
-                unreached += [m.name for m in own if plans[m][0].is_gptq and m not in done.weights]
-                calibrator = calibrator if layer_idx + 1 < len(model.layers) else None
-            round_the_rest(model, layer_idx, plans, done)
-            writer.add(layer_idx, done)
-            num_folds += done.num_folds
-            if layer_idx is None:
-                writer.add_the_rest()
-            state = {"replaced": list(writer.replaced), "unreached": unreached, "num_folds": num_folds}
-            out.end_step(state | {"calibrator": calibrator.state() if calibrator else {}})
-    if unreached:
-        messages.warn(
-            f"no token reached {len(unreached)} matrices, such as {quoted(unreached[0])}, "
-            "so they were rounded with `clip`. A larger --num-calibration-samples may reach them."
-        )
-    if fold and not num_folds:
-        messages.warn(
-            "--fold did nothing: it needs an integer layer with 16-bit activations that alone reads a plain norm, "
-            "or a quantized up projection."
-        )
-
-
-def _run_key(model: Model, plans: MatrixPlans, tokens: Tensor | None, *, fold: bool, kv_scales: bool) -> str:
+def _run_key(model: Model, plans: MatrixPlans, tokens: Tensor | None, settings: CalibrationSettings) -> str:
     """Return a hash of everything that an export's tensors depend on."""
     schemes = [
         (matrix.name, plan.scheme_names, plan.rounding, plan.is_gptq)
@@ -225,7 +181,7 @@ def _run_key(model: Model, plans: MatrixPlans, tokens: Tensor | None, *, fold: b
         for plan in shards
     ]
     text = None if tokens is None else [tokens.shape, hashlib.sha256(tokens.numpy().tobytes()).hexdigest()]
-    return json_digest([__version__, content_fingerprint(model.files), schemes, text, fold, kv_scales])
+    return json_digest([__version__, content_fingerprint(model.files), schemes, text, settings])
 
 
 def _weights_by_scheme(plans: MatrixPlans) -> Counter[str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from vllm_mixedq.checkpoints import roles, vllm_models
 from vllm_mixedq.checkpoints.formats.compressed_tensors_writer import format_of
 from vllm_mixedq.planner.export import portability
-from vllm_mixedq.planner.export.calibration import needs_input_scale
+from vllm_mixedq.planner.export.calibration.static_scales import needs_input_scale
 from vllm_mixedq.planner.export.checks import schemes_of, shares_one_table
 from vllm_mixedq.planner.export.rounding import groups_of
 from vllm_mixedq.planner.model.layerwise import Model

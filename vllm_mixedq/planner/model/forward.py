@@ -14,6 +14,10 @@ TOKENS_PER_BATCH = 1024
 MAX_LOGITS_AT_ONCE = 1 << 23
 
 
+class NonFiniteError(CheckpointError):
+    """Activations or gradients hold NaN or infinity."""
+
+
 def start_batches(model: Model, tokens: Tensor) -> list[SampleBatch]:
     """Embed `[samples, tokens]` ids, in batches that are ready for the first decoder layer."""
     with model.loaded(None):
@@ -23,7 +27,7 @@ def start_batches(model: Model, tokens: Tensor) -> list[SampleBatch]:
 def require_finite_states(model: Model, values: Tensor, where: str) -> None:
     """Raise if activations or gradients hold NaN or infinity. `where` names the place in the model."""
     if not values.isfinite().all():
-        raise CheckpointError(
+        raise NonFiniteError(
             f"the loss of {quoted(model.files.source)} is not finite: NaN or infinity first appears in {where}. "
             "The checkpoint is damaged, or its activations overflow. Download it again."
         )

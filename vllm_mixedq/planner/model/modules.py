@@ -101,8 +101,19 @@ class ExpertLayout(NamedTuple):
     """Gate and up are the two halves of their stack, and not its even and odd rows."""
 
 
+class Routing(NamedTuple):
+    """The rows of `x` that each expert gets, and the `[rows, 1]` weights of its outputs."""
+
+    x: Tensor
+    rows: list[Tensor]
+    weights: list[Tensor]
+
+
 class Experts(nn.Module):
     """A layer's experts as matrices of their own. `experts[n]` is gate, up and down, or up and down."""
+
+    has_a_row_for_each_token = False
+    is_sum_of_down_projections = False
 
     def __init__(self, experts: list[list[Matrix]]) -> None:
         super().__init__()
@@ -110,10 +121,25 @@ class Experts(nn.Module):
         self.matrices = experts
         self.routed: Tensor | None = None
         """While an expert runs: which of the layer's tokens it has."""
+        self.known_output: Tensor | None = None
+        """What `forward` returns with no work, for a caller that has computed it."""
+
+    def route(self, *args: Any, **kwargs: Any) -> Routing:
+        """Return the routing for the arguments of `forward`."""
+        raise NotImplementedError
+
+    def activations(self, number: int, x: Tensor) -> Tensor:
+        """Return what an expert's down projection reads."""
+        raise NotImplementedError
+
+    def output(self, number: int, activations: Tensor) -> Tensor:
+        return self.matrices[number][-1](activations)
 
 
 class RoutedExperts(Experts):
     """Experts that are given the tokens and the router's choices, as in nearly every model."""
+
+    has_a_row_for_each_token = True
 
     @staticmethod
     def layout_of(stacked: Any) -> ExpertLayout:
@@ -127,23 +153,34 @@ class RoutedExperts(Experts):
         for name in self._bias_names:
             self.register_parameter(name, getattr(stacked, name) if stacked.has_bias else None)
         self.post_expert_norm = stacked.post_expert_norm if stacked.has_post_expert_norm else None
+        self.is_sum_of_down_projections = self.post_expert_norm is None
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        first_bias, down_bias = (getattr(self, name) for name in self._bias_names)
-        result = torch.zeros_like(hidden_states, dtype=torch.float32)
+    def route(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Routing:
         chosen = top_k_index.flatten()
         by_expert = chosen.argsort(stable=True).split(chosen.bincount(minlength=len(self.matrices)).tolist())
-        for number, ((*first, down), pairs) in enumerate(zip(self.matrices, by_expert, strict=True)):
-            if not len(pairs):
-                continue
-            self.routed = tokens = pairs // top_k_index.shape[-1]
-            x = hidden_states[tokens]
-            halves = [matrix(x) for matrix in first]
-            y = torch.stack(halves, -1).flatten(-2) if self._is_interleaved else torch.cat(halves, -1)
-            y = down(self._activate(y if first_bias is None else y + first_bias[number]))
-            y = y if down_bias is None else y + down_bias[number]
-            y = y if self.post_expert_norm is None else self.post_expert_norm(y)
-            result.index_add_(0, tokens, y.float() * top_k_weights.flatten()[pairs, None])
+        rows, weights = (pairs // top_k_index.shape[-1] for pairs in by_expert), top_k_weights.flatten()
+        return Routing(hidden_states, list(rows), [weights[pairs, None] for pairs in by_expert])
+
+    def activations(self, number: int, x: Tensor) -> Tensor:
+        halves, bias = [matrix(x) for matrix in self.matrices[number][:-1]], getattr(self, self._bias_names[0])
+        y = torch.stack(halves, -1).flatten(-2) if self._is_interleaved else torch.cat(halves, -1)
+        return self._activate(y if bias is None else y + bias[number])
+
+    def output(self, number: int, activations: Tensor) -> Tensor:
+        y, bias = super().output(number, activations), getattr(self, self._bias_names[1])
+        y = y if bias is None else y + bias[number]
+        return y if self.post_expert_norm is None else self.post_expert_norm(y)
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        if self.known_output is not None:
+            return self.known_output.to(hidden_states.dtype, copy=True)
+        routing = self.route(hidden_states, top_k_index, top_k_weights)
+        result = torch.zeros_like(hidden_states, dtype=torch.float32)
+        for number, (tokens, weights) in enumerate(zip(routing.rows, routing.weights, strict=True)):
+            if len(tokens):
+                self.routed = tokens
+                y = self.output(number, self.activations(number, hidden_states[tokens]))
+                result.index_add_(0, tokens, y.float() * weights)
         self.routed = None
         return result.to(hidden_states.dtype)
 
@@ -159,13 +196,22 @@ class PresortedExperts(Experts):
         super().__init__(experts)
         self.act_fn = stacked.act_fn
 
+    def route(self, hidden_states: Tensor) -> Routing:
+        is_routed = hidden_states.any(-1)
+        counts = is_routed.view(len(self.matrices), -1).sum(1).tolist()
+        rows = list(torch.arange(sum(counts), device=hidden_states.device).split(counts))
+        return Routing(hidden_states[is_routed], rows, [hidden_states.new_ones(count, 1) for count in counts])
+
+    def activations(self, number: int, x: Tensor) -> Tensor:
+        gate, up, _ = self.matrices[number]
+        return self.act_fn(gate(x)) * up(x)
+
     def forward(self, hidden_states: Tensor) -> Tensor:
         copies, results = hidden_states.unflatten(0, (len(self.matrices), -1)), []
-        for (gate, up, down), own in zip(self.matrices, copies, strict=True):
+        for number, own in enumerate(copies):
             self.routed = tokens = own.any(-1).nonzero()[:, 0]
             results.append(torch.zeros_like(own))
             if len(tokens):
-                x = own[tokens]
-                results[-1][tokens] = down(self.act_fn(gate(x)) * up(x))
+                results[-1][tokens] = self.output(number, self.activations(number, own[tokens]))
         self.routed = None
         return torch.cat(results)

@@ -1,9 +1,10 @@
 """Quicker matrix multiplication, for work that gathers statistics and does not measure."""
 
-import contextlib
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 import torch
+
+from vllm_mixedq.numerics.matmuls import matmul_precision
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:
@@ -15,15 +16,9 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if is_quick else torch.float32
 
 
-@contextlib.contextmanager
-def fast_matmuls() -> Iterator[None]:
+def fast_matmuls() -> AbstractContextManager[None]:
     """Let float32 matmuls round their inputs, as tensor cores need. They still add up in float32.
 
     On a CPU this also takes them from MKL to oneDNN, which is twice as fast on AMD's.
     """
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("medium")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(before)
+    return matmul_precision("medium")

@@ -10,7 +10,7 @@ Back-propagating Curvature", arXiv:1206.6464.
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -102,11 +102,16 @@ class GradientSweep:
 
     @torch.enable_grad()
     def backward(
-        self, layer_idx: int, cached: list[tuple[Tensor, Tensor]] | None = None
+        self,
+        layer_idx: int,
+        cached: list[tuple[Tensor, Tensor]] | None = None,
+        *,
+        consume: Callable[[Mapping[Matrix, GradientTrace], int], None] | None = None,
     ) -> dict[Matrix, GradientTrace]:
         """Return the traces of a loaded layer's matrices, and carry the gradient to its input.
 
-        `cached` gets the keys and then the values of each batch, each with its gradient.
+        `cached` gets the keys and then the values of each batch, each with its gradient. `consume` takes each
+        batch's traces and its number of samples, and then none are kept.
         """
         assert self.gradient is not None
         traces: dict[Matrix, GradientTrace] = defaultdict(GradientTrace)
@@ -139,6 +144,9 @@ class GradientSweep:
                 trace.sample_ids.append(own_sample_ids)
                 if self._with_input_gradients:
                     trace.input_gradients.append(found[number + len(seen)].reshape(-1, matrix.cols))
+            if consume is not None:
+                consume(traces, len(hidden))
+                traces.clear()
             first += len(hidden)
         self.gradient = torch.cat(gradients)
         require_finite_states(self._model, self.gradient, f"the gradient of decoder layer {layer_idx}")

@@ -16,7 +16,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from vllm_mixedq.kernels.quantize import quantize
-from vllm_mixedq.numerics import codes, gptq
+from vllm_mixedq.numerics import codes
+from vllm_mixedq.numerics.gptq import hessian as gptq
 from vllm_mixedq.numerics.weights import dequantize, in_groups
 from vllm_mixedq.planner.data.sample_size import SampleSize
 from vllm_mixedq.planner.model.layerwise import Model

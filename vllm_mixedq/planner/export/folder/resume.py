@@ -38,6 +38,8 @@ class Progress:
     def __init__(self, folder: Path, key: str) -> None:
         self._folder, self._key = folder, key
         self.model_folder = folder / "model"
+        self.scratch_folder = folder / "scratch"
+        """For files that later steps read. A run that goes on finds them, and must check them itself."""
         self.steps_done = 0
         self.state: dict[str, Any] = {}
         """What the last step saved for the next."""
@@ -119,13 +121,14 @@ class Progress:
 
     def _remove_unrecorded(self) -> None:
         kept = {self.model_folder, *self._shards(), *(self._folder / part.file for part in self._parts)}
-        kept |= {self._folder / _RECORD} if self.steps_done else set()
+        kept |= {self._folder / _RECORD, self.scratch_folder} if self.steps_done else set()
         self.model_folder.mkdir(exist_ok=True)
         for path in {*self._folder.iterdir(), *self.model_folder.iterdir()} - kept:
             if path.is_dir():
                 shutil.rmtree(path)
             else:
                 path.unlink()
+        self.scratch_folder.mkdir(exist_ok=True)
 
 
 def _save(tensors: dict[str, Tensor], path: Path) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from vllm_mixedq.kernels.quantize import quantize
-from vllm_mixedq.numerics import gptq
+from vllm_mixedq.numerics.gptq.solver import gptq
 from vllm_mixedq.numerics.weights import dequantize
 from vllm_mixedq.planner.model.costs.shapes import LayerShape
 from vllm_mixedq.planner.model.packed import pack
@@ -145,11 +145,11 @@ def _example(step: Step, dtype: torch.dtype, device: torch.device) -> tuple[Call
         case Step.CLIP:
             return lambda: quantize(x, _SCHEME, "clip"), x.numel()
         case Step.GPTQ:
-            tall, factored = x.view(-1, 128), gptq.FactoredHessian(identity(128))
-            return lambda: gptq.gptq(tall, _SCHEME, factored, signed_scales=True), x.numel()
+            tall, hessian = x.view(-1, 128), identity(128)
+            return lambda: gptq(tall, _SCHEME, hessian, signed_scales=True), x.numel()
         case Step.GPTQ_COLUMN:
-            flat, wide = values(8, 256), gptq.FactoredHessian(identity(256))
-            return lambda: gptq.gptq(flat, _SCHEME, wide), 256
+            flat, wide = values(8, 256), identity(256)
+            return lambda: gptq(flat, _SCHEME, wide), 256
         case _:
             quantized = quantize(x, _SCHEME)
             return lambda: dequantize(quantized), x.numel()
