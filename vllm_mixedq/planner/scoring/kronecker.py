@@ -31,7 +31,9 @@ _NUM_CANDIDATES = 6
 _RANGE_WIDTH = 32
 # What the rest of the rounding leaves of the KL: the refit, which undoes part of each error, and the searches.
 # It is fitted to SmolLM2 at the default effort, on held-out text of the calibration's kind.
-_REST_OF_THE_ROUNDING = 0.7
+_REST_OF_THE_ROUNDING = 1.0
+# By bits. Feedback spreads the values, and a grid with few levels then clips more of them.
+_FEEDBACK_CLIPPING = {2: 1.2, 3: 1.06}
 
 
 class _Costs(NamedTuple):
@@ -152,4 +154,4 @@ def _least_loss(weight: Tensor, costs: Tensor, scheme: WeightScheme) -> Tensor:
         scales = grid.plain_scales().transposed().at(None)
     scales = scales.at((..., None))
     errors = grid.nearest(values * scales.reciprocals(), scales.zeros).mul_(scales.steps).sub_(values)
-    return errors.square_().mul_(costs).sum(3).amin(0).sum()
+    return errors.square_().mul_(costs).sum(3).amin(0).sum() * _FEEDBACK_CLIPPING.get(scheme.element.bits, 1.0)
