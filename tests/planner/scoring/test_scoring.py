@@ -6,8 +6,6 @@ import torch
 from safetensors.torch import load_file
 
 from vllm_mixedq import MixedqError, evaluate, plan
-from vllm_mixedq.numerics.gptq.hessian import damped
-from vllm_mixedq.numerics.gptq.solver import gptq
 from vllm_mixedq.numerics.quantizer import quantize
 from vllm_mixedq.numerics.weights import dequantize
 from vllm_mixedq.planner.model import memory
@@ -17,7 +15,7 @@ from vllm_mixedq.planner.scoring import run as scoring
 from vllm_mixedq.planner.scoring import sensitivity
 from vllm_mixedq.planner.scoring.data_free import is_picked_layer
 from vllm_mixedq.planner.scoring.parts import shrunk
-from vllm_mixedq.planner.scoring.scores import WeightChange
+from vllm_mixedq.planner.scoring.scores import WeightChange, load_scores
 from vllm_mixedq.schemes.names import parse_weight
 
 GIB = 1 << 30
@@ -73,22 +71,15 @@ def test_sampled_rows_stand_for_all():
     assert float(importance[rows] @ stands_for) == pytest.approx(float(importance.sum()), rel=1e-4)
 
 
-def test_gptq_is_predicted_to_cancel_only_what_correlated_inputs_allow():
-    generator = torch.Generator().manual_seed(0)
-    noise, errors = torch.randn(4000, 32, generator=generator), torch.randn(500, 32, generator=generator)
-    for x, least, most in ((noise, 0.97, 1.02), (noise + 3 * noise[:, :1], 0.1, 0.2)):
-        left = (errors @ sensitivity.error_feedback([x]) @ x.T).square().sum() / (errors @ x.T).square().sum()
-        assert least < left < most
-
-
-@pytest.mark.parametrize("name", ["int3_g32", "int4_g128"])
-def test_the_error_that_is_scored_for_gptq_is_near_gptqs_own(name):
-    generator = torch.Generator().manual_seed(0)
-    x = torch.randn(4000, 160, generator=generator) + torch.randn(4000, 1, generator=generator)
-    weight, scheme = torch.randn(64, 160, generator=generator), parse_weight(name)
-    real = dequantize(gptq(weight, scheme, damped(x.T @ x, len(x)), signed_scales=True)) - weight
-    scored = sensitivity.rounding_error(weight, scheme, "gptq") @ sensitivity.error_feedback([x])
-    assert float((scored @ x.T).square().sum() / (real @ x.T).square().sum()) == pytest.approx(1.1, abs=0.15)
+def test_gptq_is_scored_by_part_and_the_releases_scores_for_it_are_kept_unread(sparse, text, tmp_path):
+    path, options = tmp_path / "scores", {"menu": "int4_g32", "rounding": "gptq"}
+    fresh = scored(sparse, text, path, **options)
+    scores = load_scores(path)
+    assert {len(shares["int4_g32 gptq-fisher"]) for shares in scores.part_shares.values()} == {3, 4}
+    scores.sensitivity = {unit: {"int4_g32 gptq": 7.0} for unit, own in fresh.items() if own}
+    scores.save(path)
+    again = scored(sparse, text, path, **options)
+    assert again == {unit: own | {"int4_g32 gptq": 7.0} for unit, own in fresh.items() if own}
 
 
 @pytest.mark.parametrize("model", ["dense", "sparse"])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from vllm_mixedq.numerics.gptq.fisher import MAX_BAND_ROWS
 from vllm_mixedq.planner.data.sample_size import SampleSize
 from vllm_mixedq.planner.data.sources import DataSource
 from vllm_mixedq.planner.data.text_cost import TextCost, run_estimate, text_cost
@@ -10,9 +11,11 @@ from vllm_mixedq.planner.model.costs.estimate import RunEstimate
 from vllm_mixedq.planner.model.costs.shapes import LayerShape, ModelShape, UnitShape
 from vllm_mixedq.planner.model.costs.work import Step, Work
 from vllm_mixedq.planner.model.layerwise import Model
+from vllm_mixedq.planner.scoring.kronecker import FACTORED_EXPERTS, ROWS_PER_MATRIX
 from vllm_mixedq.planner.scoring.scores import CacheChange, Change, InputChange, ScoreRequests, WeightChange, cache_unit
 from vllm_mixedq.planner.scoring.sensitivity import SAMPLED_ROWS, SIGNED_SUMS
 from vllm_mixedq.planner.scoring.vocabulary import MAX_POSITIONS
+from vllm_mixedq.schemes.schema import ceil_div
 
 
 def estimate_plan(
@@ -67,32 +70,36 @@ def _has_inputs(requests: ScoreRequests) -> bool:
     return any(isinstance(change, InputChange) for changes in requests.values() for change in changes)
 
 
-def _is_for_gptq(changes: Sequence[Change]) -> bool:
-    return any(isinstance(change, WeightChange) and change.rounding == "gptq" for change in changes)
+def _is_for_gptq(change: Change) -> bool:
+    return isinstance(change, WeightChange) and change.rounding == "gptq"
+
+
+def _is_sampled(change: Change) -> bool:
+    return isinstance(change, WeightChange) and not _is_for_gptq(change)
 
 
 def _rounds_whole_matrices(change: Change) -> bool:
     return isinstance(change, WeightChange) and (change.scheme.block[0] != 1 or change.scheme.global_scale)
 
 
-def _sampled_groups(unit: UnitShape) -> int:
-    """Return how many of a unit's groups have a row in the sample."""
-    return min(unit.num_groups, SAMPLED_ROWS)
-
-
 def _predicting_bytes(unit: UnitShape, changes: Sequence[Change], size: SampleSize) -> int:
     """Return what `sensitivity.predict` takes beside the traces."""
-    if not changes:
-        return 0
-    sums = min(SAMPLED_ROWS, unit.rows * unit.num_groups) * (size.num_samples + SIGNED_SUMS) * unit.cols
-    rounding = 1.25 * unit.num_weights / unit.num_matrices if any(map(_rounds_whole_matrices, changes)) else 0
-    values = sums + max(sums, rounding)
-    if _is_for_gptq(changes):
-        inputs = size.num_samples * size.seq_length * unit.cols * unit.groups_per_token / unit.num_groups
-        square = unit.cols**2
-        factoring = sums + inputs + max(inputs + 1.25 * square, 4 * square)
-        values = max(values + 2 * sums, factoring)
+    values, matrix = 0.0, unit.num_weights / unit.num_matrices
+    if not all(map(_is_for_gptq, changes)):
+        sums = min(SAMPLED_ROWS, unit.rows * unit.num_groups) * (size.num_samples + SIGNED_SUMS) * unit.cols
+        is_whole = any(_is_sampled(change) and _rounds_whole_matrices(change) for change in changes)
+        values = sums + max(sums, 1.25 * matrix if is_whole else 0)
+    if any(map(_is_for_gptq, changes)):
+        tokens = size.num_samples * size.seq_length * _busiest_share(unit)
+        inputs, gradients = tokens * unit.cols, tokens * unit.rows
+        factoring = gradients + 2 * inputs + 4 * unit.cols**2
+        values = max(values, inputs + 3 * gradients, factoring, 2 * inputs + 2 * gradients + matrix)
     return int(4 * values)
+
+
+def _busiest_share(unit: UnitShape) -> float:
+    """Return the share of the tokens that the busiest expert is assumed to get."""
+    return min(1.0, 3 * unit.groups_per_token / unit.num_groups)
 
 
 def _add_sweep(work: Work, shape: ModelShape, requests: ScoreRequests, size: SampleSize, mode: str) -> None:
@@ -126,21 +133,39 @@ def _asked(layer: LayerShape, requests: ScoreRequests) -> list[UnitShape]:
 def _add_predicting(work: Work, unit: UnitShape, changes: Sequence[Change], num_tokens: int, num_batches: int) -> None:
     """Add the work of `sensitivity.predict`."""
     routed, cols = num_tokens * unit.groups_per_token, unit.cols
-    work[Step.ELEMENTWISE] += routed * (unit.rows + cols * unit.group_size) + 4 * SAMPLED_ROWS * SIGNED_SUMS * cols
-    work[Step.FLOAT32_MATMUL] += 4 * SAMPLED_ROWS * cols * routed / unit.num_groups
-    work[Step.CALL] += num_batches * (10 * unit.num_matrices + 50 * min(unit.num_matrices, SAMPLED_ROWS))
-    _add_rounding(work, unit, changes)
+    if sampled := list(filter(_is_sampled, changes)):
+        work[Step.ELEMENTWISE] += routed * (unit.rows + cols * unit.group_size)
+        work[Step.ELEMENTWISE] += (4 + len(sampled) / 8) * SAMPLED_ROWS * SIGNED_SUMS * cols
+        work[Step.FLOAT32_MATMUL] += 4 * SAMPLED_ROWS * cols * routed / unit.num_groups
+        work[Step.CALL] += num_batches * (10 * unit.num_matrices + 50 * min(unit.num_matrices, SAMPLED_ROWS))
+        work[Step.CALL] += 15 * len(sampled)
+        _add_rounding(work, unit, sampled)
     for change in changes:
         if isinstance(change, InputChange):
             work[Step.ELEMENTWISE] += 6 * routed * cols
             work[Step.CALL] += 30 * num_batches * unit.num_groups
-        else:
-            work[Step.ELEMENTWISE] += SAMPLED_ROWS * SIGNED_SUMS * cols / 8
-    if _is_for_gptq(changes):
-        groups = _sampled_groups(unit)
-        work.add_factoring(cols, routed / unit.num_groups, times=groups)
-        work[Step.FLOAT32_MATMUL] += groups * cols**3 + 2 * SAMPLED_ROWS * SIGNED_SUMS * cols**2
-        work[Step.GATHER] += groups * 2 * cols**2
+    if num_schemes := sum(map(_is_for_gptq, changes)):
+        _add_gptq_damage(work, unit, num_schemes, num_tokens)
+
+
+def _add_gptq_damage(work: Work, unit: UnitShape, num_schemes: int, num_tokens: int) -> None:
+    """Add the work of `kronecker.gptq_damage`."""
+    routed, cols, has_experts = num_tokens * unit.groups_per_token, unit.cols, bool(unit.unit.num_experts)
+    work[Step.ELEMENTWISE] += 3 * routed * (unit.rows + cols * unit.group_size) + 2 * unit.num_weights
+    work[Step.CALL] += 30 * unit.num_matrices
+    factored, tokens = min(FACTORED_EXPERTS, unit.num_matrices) if has_experts else 1, num_tokens * _busiest_share(unit)
+    work.add_factoring(cols, tokens, times=factored)
+    work[Step.FLOAT32_MATMUL] += factored * (cols**3 + 2 * tokens * cols**2)
+    work[Step.GATHER] += factored * 2 * cols**2
+    if not has_experts:
+        work[Step.ELEMENTWISE] += 3 * num_tokens * unit.rows
+        for matrix in unit.unit.matrices:
+            num_bands = ceil_div(matrix.rows, MAX_BAND_ROWS)
+            work.add_factoring(ceil_div(matrix.rows, num_bands), num_tokens, times=num_bands)
+    num_rows = ROWS_PER_MATRIX * (min(3, unit.num_matrices) if has_experts else unit.num_matrices)
+    # Each weight is rounded with several scales, in several passes.
+    work[Step.ELEMENTWISE] += num_schemes * 40 * num_rows * cols
+    work[Step.CALL] += num_schemes * 50 * (1 if has_experts else unit.num_matrices)
 
 
 def _add_rounding(work: Work, unit: UnitShape, changes: Sequence[Change]) -> None:

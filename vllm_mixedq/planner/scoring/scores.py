@@ -39,7 +39,8 @@ class WeightChange(NamedTuple):
     rounding: str
 
     def __str__(self) -> str:
-        return f"{name_of(self.scheme)} {self.rounding}"
+        # The key "gptq" is release 0.1.0's, whose scores predict a GPTQ that did not round against the model's loss.
+        return f"{name_of(self.scheme)} {'gptq-fisher' if self.rounding == 'gptq' else self.rounding}"
 
 
 class InputChange(NamedTuple):

@@ -5,9 +5,10 @@ This is the Fisher estimate of `gradients.py`: for a small change D of the weigh
 sample of them is enough. G is summed over tokens in two ways, and the results are averaged. Summing each calibration
 sample keeps what its tokens share, such as their mean, but is noisy, since there are few samples. Summing with a
 random sign for each token is steadier, but leaves that out and comes a quarter too low.
+
+GPTQ's errors depend on the inputs, and `kronecker.py` predicts those.
 """
 
-import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -17,13 +18,13 @@ from torch.nn.functional import pad
 
 from vllm_mixedq.kernels.quantize import quantize
 from vllm_mixedq.numerics import codes
-from vllm_mixedq.numerics.gptq import hessian as gptq
 from vllm_mixedq.numerics.weights import dequantize, in_groups
 from vllm_mixedq.planner.data.sample_size import SampleSize
 from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.planner.model.modules import InputRounding, Matrix
 from vllm_mixedq.planner.model.units import Unit
 from vllm_mixedq.planner.scoring.gradients import GradientTrace
+from vllm_mixedq.planner.scoring.kronecker import gptq_damage
 from vllm_mixedq.planner.scoring.parts import num_parts, part_rows, shrunk
 from vllm_mixedq.planner.scoring.scores import CacheChange, Change, InputChange, WeightChange
 from vllm_mixedq.schemes.elements import Scale
@@ -35,8 +36,6 @@ _LEAST_SHARE = 0.2
 # A part's own rows count for as much as the whole unit's once it has this many in the sample.
 _PRIOR_ROWS = 4
 SIGNED_SUMS = 32
-# Scales GPTQ's predicted KL, to allow for the refit in export/calibration.py, which undoes part of each error.
-_GPTQ_REFIT = 0.7
 
 
 @torch.no_grad()
@@ -52,11 +51,15 @@ def predict(
         return {str(change): [0.0] * num_parts(unit) for change in changes}
     per_token = 1 / (2 * size.num_samples * (size.seq_length - 1))
     by_part: dict[str, list[float]] = {}
-    if weight_changes := [change for change in changes if isinstance(change, WeightChange)]:
-        sample = _RowSample(
-            unit, seen, size.num_samples, for_gptq=any(change.rounding == "gptq" for change in weight_changes)
-        )
-        by_part |= {str(change): (per_token * sample.squares(change)).tolist() for change in weight_changes}
+    weight_changes = [change for change in changes if isinstance(change, WeightChange)]
+    if plain := [change for change in weight_changes if change.rounding != "gptq"]:
+        sample = _RowSample(unit, seen, size.num_samples)
+        by_part |= {str(change): (per_token * sample.squares(change)).tolist() for change in plain}
+        del sample
+    if fitted := [change for change in weight_changes if change.rounding == "gptq"]:
+        by_row = gptq_damage(unit, seen, [change.scheme for change in fitted], size)
+        part_of = _part_of_each_row(unit)
+        by_part |= {str(change): part_of.bincount(by_row[change.scheme].double()).tolist() for change in fitted}
     if unit.num_experts:
         firsts = unit.matrices[:: len(unit.matrices) // unit.num_experts]
         num_tokens = [sum(map(len, seen[matrix].inputs)) if matrix in seen else 0 for matrix in firsts]
@@ -115,41 +118,34 @@ def sample_rows(importance: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return rows, (1 / chances[rows]).float()
 
 
+def _part_of_each_row(unit: Unit) -> Tensor:
+    return torch.arange(num_parts(unit)).repeat_interleave(torch.tensor(part_rows(unit)))
+
+
 class _RowSample:
     """Some of a unit's rows, with sums of their gradients."""
 
-    def __init__(self, unit: Unit, traces: Mapping[Matrix, GradientTrace], num_samples: int, *, for_gptq: bool) -> None:
+    def __init__(self, unit: Unit, traces: Mapping[Matrix, GradientTrace], num_samples: int) -> None:
         importance = torch.cat(
             [_importance(m, traces[m]).double().cpu() if m in traces else torch.zeros(m.rows) for m in unit.matrices]
         )
-        part_of = torch.arange(num_parts(unit)).repeat_interleave(torch.tensor(part_rows(unit)))
+        part_of = _part_of_each_row(unit)
         self._importance = part_of.bincount(importance)
         boosts = (_LEAST_SHARE * importance.sum() / self._importance).nan_to_num_(1, 1).clamp_(min=1)
         rows, stands_for = sample_rows(importance if unit.num_experts else importance * boosts[part_of], SAMPLED_ROWS)
         self._part_of = part_of[rows]
         self._sampled_importance = self._by_part(importance[rows] * stands_for)
-        starts = dict(
-            zip(unit.matrices, itertools.accumulate((m.rows for m in unit.matrices), initial=0), strict=False)
-        )
         gradients: list[Tensor] = []
-        passed_on: list[Tensor] = []
         self._rows: list[tuple[Tensor, Tensor]] = []
-        for group in _sharing_an_input(unit, traces):
-            first = len(gradients)
-            for matrix in group:
-                own, trace = (rows >= starts[matrix]) & (rows < starts[matrix] + matrix.rows), traces[matrix]
-                if len(its_rows := rows[own] - starts[matrix]):
-                    sums = torch.cat([_sample_sums(trace, its_rows, num_samples), _signed_sums(trace, its_rows)], 1)
-                    gradients.append(sums.mul_((stands_for[own] / 2).sqrt().to(sums.device)[:, None, None]))
-                    self._rows.append((matrix.weight, its_rows))
-            if for_gptq and gradients[first:]:
-                # <G, D F> is <G F^T, D>, so no expert's K x K feedback has to be kept.
-                feedback = error_feedback(traces[group[0]].inputs).mul_(_GPTQ_REFIT**0.5)
-                passed_on += [sums @ feedback.T for sums in gradients[first:]]
-                del feedback
+        for matrix in unit.matrices:
+            if (own := (rows >= 0) & (rows < matrix.rows)).any():
+                trace = traces[matrix]
+                sums = torch.cat([_sample_sums(trace, rows[own], num_samples), _signed_sums(trace, rows[own])], 1)
+                gradients.append(sums.mul_((stands_for[own] / 2).sqrt().to(sums.device)[:, None, None]))
+                self._rows.append((matrix.weight, rows[own]))
+            rows = rows - matrix.rows
         self._weight = torch.cat([weight[rows].float() for weight, rows in self._rows]) if gradients else None
         self._gradients = torch.cat(gradients) if gradients else None
-        self._gptq_gradients = torch.cat(passed_on) if passed_on else self._gradients
 
     def _by_part(self, values: Tensor) -> Tensor:
         return torch.zeros_like(self._importance).index_add_(0, self._part_of, values.double().cpu())
@@ -160,8 +156,7 @@ class _RowSample:
         The importance of every row is known, and the sample gives the ratio of the squares to it. A part with few rows
         in the sample, as one expert of hundreds has, leans on the ratio of the whole unit.
         """
-        gradients = self._gptq_gradients if change.rounding == "gptq" else self._gradients
-        if self._weight is None or gradients is None:
+        if self._weight is None or self._gradients is None:
             return torch.zeros_like(self._importance)
         if change.scheme.block[0] == 1 and not change.scheme.global_scale:
             error = rounding_error(self._weight, change.scheme, change.rounding)
@@ -170,7 +165,7 @@ class _RowSample:
             error = torch.cat(
                 [rounding_error(weight, change.scheme, change.rounding)[rows] for weight, rows in self._rows]
             )
-        sampled = self._by_part(torch.bmm(error[:, None], gradients.mT).square_().sum((1, 2)))
+        sampled = self._by_part(torch.bmm(error[:, None], self._gradients.mT).square_().sum((1, 2)))
         counts = self._by_part(torch.ones(len(error)))
         own, pooled = (sampled / self._sampled_importance).nan_to_num_(), sampled.sum() / self._importance.sum()
         squares = self._importance * torch.lerp(pooled, own, counts / (counts + _PRIOR_ROWS))
@@ -204,17 +199,6 @@ def _signed_sums(trace: GradientTrace, rows: Tensor) -> Tensor:
         left, right = (values.unflatten(0, (-1, SIGNED_SUMS)).transpose(0, 1) for values in padded)
         result.baddbmm_(left.mT, right)
     return result.transpose(0, 1)
-
-
-def error_feedback(inputs: Sequence[Tensor]) -> Tensor:
-    """Return the `[K, K]` map from a row's rounding errors to its change once GPTQ has passed them on."""
-    x = torch.cat(list(inputs)).float()
-    factored = gptq.FactoredHessian(gptq.damped(gptq.hessian_of(x * gptq.token_weights(x)), len(x)))
-    feedback = torch.linalg.solve_triangular(
-        factored.cholesky, factored.cholesky.diagonal().diag(), upper=True, left=False
-    )
-    back = factored.order.argsort()
-    return feedback[back][:, back]
 
 
 def _sharing_an_input(unit: Unit, traces: Mapping[Matrix, GradientTrace]) -> list[list[Matrix]]:

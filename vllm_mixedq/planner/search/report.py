@@ -136,7 +136,8 @@ class Reporter:
             summary.append(f"predicted decode speedup of the linear layers: {speedup:.2f}x, {basis}")
         if not self.latency.is_from_this_machine and self.finder.start.machine.target != OTHER:
             speedups = format_speedups(*self.latency.estimated_speedups(chosen))
-            summary.append(f"linear layers: {speedups} (estimate for {self.latency.costs.rates.name})")
+            launches = ", with a launch for each part of a split layer" if split else ""
+            summary.append(f"linear layers: {speedups} (estimate for {self.latency.costs.rates.name}{launches})")
         if self.finder.is_gptq:
             summary.append("planned for `mixedq quantize`, which runs GPTQ: rounded at load, it does worse")
         if drafts := [unit for unit in outline.units if unit.is_draft]:
