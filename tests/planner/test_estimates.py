@@ -88,13 +88,13 @@ def test_every_architecture_has_estimates(name, tmp_path):
 
 
 def test_auto_leaves_room_for_gptqs_hessians(dense, monkeypatch):
-    model = Model(dense)
+    model, size = Model(dense), SampleSize(64, 256)
     plain, fitted = requests_of(model), requests_of(model, "gptq")
-    room = scoring_needs(model, plain, SIZE).full
+    room = scoring_needs(model, plain, size).full
     monkeypatch.setattr(memory, "free_memory", lambda device: FreeMemory(room))
-    assert estimate_plan(model, plain, SIZE, mode="auto", has_data=True).memory_mode == "full"
-    assert estimate_plan(model, fitted, SIZE, mode="auto", has_data=True).memory_mode != "full"
-    forced = estimate_plan(model, fitted, SIZE, mode="full", has_data=True)
+    assert estimate_plan(model, plain, size, mode="auto", has_data=True).memory_mode == "full"
+    assert estimate_plan(model, fitted, size, mode="auto", has_data=True).memory_mode != "full"
+    forced = estimate_plan(model, fitted, size, mode="full", has_data=True)
     assert not forced.fits
     assert "more than can be used" in forced.lines()[-1]
 
