@@ -58,7 +58,7 @@ def test_a_quantized_source_is_read_and_exported_with_its_own_values(tmp_path, n
 )
 def test_the_engine_serves_what_was_planned_and_evaluated(tmp_path, samples, name, bits, options):
     source = SOURCES[name](tmp_path)[0]
-    planned = plan(source, bits=bits, rounding="gptq", target="cpu", **options, **samples)
+    planned = plan(source, bits=bits, rounding="gptq", target="cpu", **options, measure=False, **samples)
     export = quantize(source, planned.recipe, tmp_path / "out", **samples)
     assert assert_served_as_evaluated(export.folder, source, samples).bits == pytest.approx(planned.bits)
     assert export.total_bytes == pytest.approx(planned.total_bytes, rel=0.005)
@@ -66,7 +66,7 @@ def test_the_engine_serves_what_was_planned_and_evaluated(tmp_path, samples, nam
 
 def test_a_wholly_quantized_model_keeps_some_layers_as_stored_and_widens_none(dense, tmp_path, samples):
     source = as_fp8_checkpoint(dense, tmp_path / "fp8")
-    planned = plan(source, bits=7, menu="int4_g64,int8_g32,none", target="sm80", **samples)
+    planned = plan(source, bits=7, menu="int4_g64,int8_g32,none", target="sm80", measure=False, **samples)
     layers = {scheme for unit, scheme in planned.schemes.items() if ".layers." in unit}
     assert layers == {"fp8_tensor", "int4_g64"} and "stored" in planned.text
     assert evaluate(source, planned.recipe, target="sm80", **samples).bits == pytest.approx(planned.bits)

@@ -33,6 +33,8 @@ def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_samples(parser, "calibrate", PLAN_SAMPLES)
     arguments.add_blend(parser)
     add("--memory", metavar="auto", help="or full, multi_gpu, low_memory or offload, which give the same scores")
+    measure_help = "measure the plan on held-out text, beside the best uniform scheme; by default after any scoring"
+    add("--measure", action=argparse.BooleanOptionalAction, help=measure_help)
     add("--scores", metavar="FILE", help="where the scores are kept; by default in the cache")
     add("--plot", metavar="FILE", help="draw the plan as .png, .svg or .pdf")
     add("--force", action="store_true", help="replace files that exist")

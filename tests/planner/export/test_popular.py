@@ -54,7 +54,7 @@ def source(name, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def planned(source, text, tmp_path_factory):
-    recipe = plan(source, bits=5.5, rounding="gptq", data=text, **SAMPLES).recipe
+    recipe = plan(source, bits=5.5, rounding="gptq", data=text, measure=False, **SAMPLES).recipe
     return quantize(source, recipe, tmp_path_factory.mktemp("planned") / "out", data=text, **SAMPLES)
 
 

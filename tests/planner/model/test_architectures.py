@@ -91,7 +91,7 @@ def test_models_with_no_head_or_with_rearranged_tensors(tmp_path, text, auto, mo
     model, samples = Model(source), {"data": text, "windows": 4, "length": 32}
     assert model.has_head == (auto is transformers.AutoModelForCausalLM)
     assert_same_as_whole(model)
-    planned = plan(source, bits=6, rounding="gptq", menu="int4_g32,int8_g32", **samples)
+    planned = plan(source, bits=6, rounding="gptq", menu="int4_g32,int8_g32", measure=False, **samples)
     result = evaluate(quantize(source, planned.recipe, tmp_path / "out", **samples).folder, base=source, **samples)
     assert result.bits == pytest.approx(planned.bits) and 0 < result.kl < 0.05
     assert any("no output head" in warning for warning in result.warnings) != model.has_head

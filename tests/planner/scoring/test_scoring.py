@@ -23,7 +23,7 @@ GIB = 1 << 30
 
 def scored(model, text, path, **arguments):
     settings = {"menu": "int4_g32,fp8_block", "target": "sm90", "windows": 4, "length": 16} | arguments
-    plan(model, bits=6, data=text, scores=path, **settings)
+    plan(model, bits=6, data=text, scores=path, measure=False, **settings)
     return json.loads(Path(path).read_text())["damage"]
 
 

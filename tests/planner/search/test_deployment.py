@@ -37,6 +37,8 @@ def test_the_plan_fits_and_beats_any_one_cache_type(source, samples):
     measured = evaluate(source, planned.recipe, target="cpu", **samples)
     assert measured.kv_cache == planned.recipe["kv_cache"]
     assert planned.predicted_kl == pytest.approx(measured.kl, rel=0.25)
+    assert planned.measured_kl == pytest.approx(measured.kl, rel=0.25)
+    assert planned.measured_ratio < 1 and "with a KV cache in" in planned.uniform_scheme
     for name in ("nvfp4", "int4_per_token_head"):
         uniform = plan(source, recipe={"kv_cache": name}, **TIGHT, **samples)
         assert set(uniform.kv_cache.values()) == {name} and uniform.predicted_kl > planned.predicted_kl

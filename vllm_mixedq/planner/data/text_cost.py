@@ -53,7 +53,13 @@ class TextCost:
 
 
 def text_cost(
-    model: Model, shape: ModelShape, size: SampleSize, *, has_data: bool, data: DataSource | None
+    model: Model,
+    shape: ModelShape,
+    size: SampleSize,
+    *,
+    has_data: bool,
+    data: DataSource | None,
+    held_out: bool = False,
 ) -> TextCost:
     """Return the cost of reading the data, and of writing those of the model's own samples that are not cached."""
     path = model.files.folder / "tokenizer.json"
@@ -61,18 +67,18 @@ def text_cost(
     num_own = (
         data.num_own(size.num_samples) if isinstance(data, CalibrationData) else 0 if has_data else size.num_samples
     )
-    writing = _writing_cost(model, shape, size._replace(num_samples=num_own)) if num_own else TextCost()
+    writing = _writing_cost(model, shape, size._replace(num_samples=num_own), held_out) if num_own else TextCost()
     return replace(writing, kept_bytes=tokenizer, host_bytes=max(writing.host_bytes, _tokenizing_bytes(data)))
 
 
-def _writing_cost(model: Model, shape: ModelShape, size: SampleSize) -> TextCost:
+def _writing_cost(model: Model, shape: ModelShape, size: SampleSize, held_out: bool) -> TextCost:
     free = memory.free_memory(model.device)
-    layout = choose_layout(model, shape, size.seq_length, free, size.num_samples, is_quick=True)
+    layout = choose_layout(model, shape, size.seq_length, free, size.num_samples, is_quick=not held_out)
     starts = range(0, size.num_samples, layout.batch_size)
     num_written = math.ceil(size.num_samples / BATCH_SIZE) * BATCH_SIZE
     batch_sizes = [min(layout.batch_size, num_written - start) for start in starts]
     if _is_hashed(model):
-        cache = TextCache(model, size, held_out=False)
+        cache = TextCache(model, size, held_out=held_out)
         if cache.best(layout):
             return TextCost()
         batch_sizes = [*map(len, cache.missing(cache.read(layout.precision), layout.batch_size))]

@@ -27,7 +27,7 @@ TOKENS_PER_SWEEP = 8192
 CACHE, WHOLE_LAYER = "KV cache", "whole layer"
 _MAX_CANCELLATION = 2
 # It allows for a norm that was saved again in the other 16-bit type.
-_SAME_VALUES = {"rtol": 1e-2, "atol": 1e-6}
+_SAME_WITHIN = 1e-2
 
 _Part = tuple[str, int | None, str]
 """The fields of a `LayerDamage`, but for its KL."""
@@ -133,7 +133,7 @@ def _twins(base: Model, model: Model, layer_idx: int) -> dict[Matrix, Matrix] | 
             continue
         for name, values in module.named_parameters(recurse=False):
             other = getattr(twin, name, None)
-            if other is None or other.shape != values.shape or not torch.allclose(other, values, **_SAME_VALUES):
+            if other is None or other.shape != values.shape or not torch.allclose(other, values, _SAME_WITHIN, 1e-6):
                 return None
     return twins
 

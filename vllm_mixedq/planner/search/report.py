@@ -54,6 +54,15 @@ class Plan:
     _budget: Budget = field(repr=False, compare=False)
     _problem: AllocationProblem = field(repr=False, compare=False)
     _picks: Picks = field(repr=False, compare=False)
+    measured_kl: float | None = None
+    """On held-out text, if the plan was measured."""
+    uniform_scheme: str | None = None
+    """The best single scheme within the budget, if there is one and the plan was measured beside it."""
+    uniform_kl: float | None = None
+    measured_ratio: float | None = None
+    """`measured_kl` over `uniform_kl`."""
+    measured_ratio_se: float | None = None
+    """Its standard error, paired over samples."""
 
     @property
     def recipe(self) -> dict[str, Any]:

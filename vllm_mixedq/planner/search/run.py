@@ -23,6 +23,7 @@ from vllm_mixedq.planner.search import dry_run as dry_runs
 from vllm_mixedq.planner.search.budgets import read_budget
 from vllm_mixedq.planner.search.deployment import DeploymentSolver
 from vllm_mixedq.planner.search.dry_run import DryRun
+from vllm_mixedq.planner.search.measurement import Measurer, unmeasured
 from vllm_mixedq.planner.search.menu import CandidateFinder, is_wholly_quantized, read_menu
 from vllm_mixedq.planner.search.posing import Search, merged
 from vllm_mixedq.planner.search.report import Plan, Reporter, StrPath
@@ -80,6 +81,7 @@ def plan(  # type: ignore[misc]
     windows: int | None = None,
     length: int | None = None,
     memory: str = "auto",
+    measure: bool | None = None,
     scores: StrPath | None = None,
     force: bool = False,
     dry_run: bool = False,
@@ -90,6 +92,7 @@ def plan(  # type: ignore[misc]
     """Find the recipe with the least predicted KL for one budget. The arguments are those of `mixedq plan`.
 
     With `dry_run`, only say whether the budget can be met, and what planning would take.
+    By default the plan is measured on held-out text if the model had to be scored. `measure` decides it either way.
     Notes and warnings go to `say`, or the log.
     `windows`, `length` and `tp` are other names for `num_calibration_samples`, `max_seq_length` and
     `tensor_parallel_size`.
@@ -177,16 +180,20 @@ def plan(  # type: ignore[misc]
         # Telling what --portable costs is worth a few more schemes in a run of the model, but not a run of its own.
         if saved.missing(requests):
             requests = merged(requests, unrestricted.requests())
+    measurer = None
+    if measure or (measure is None and strategy == KL and saved.missing(requests)):
+        measurer = Measurer(files, data, saved, sample_sizes[0], start=loaded, target=chosen)
     if dry_run:
         if not saved.missing(requests):
             search.add_splits()
-        return replace(answer or dry_runs.of_problem(problem, budget), run=scorer.estimate(saved, requests))
+        run = scorer.estimate(saved, requests, measurer.estimate() if measurer else None)
+        return replace(answer or dry_runs.of_problem(problem, budget), run=run)
     if solver is not None:
         solver.require_possible(problem)
     elif budget.kind != "max-kl":
         problem.require_possible(budget)
     messages.warn(*finder.warnings)
-    scorer.complete(saved, requests)
+    scorer.complete(saved, requests, measurer.estimate() if measurer else None)
     if strategy == KL and (unreached := problem.spare_unreached(budget)):
         messages.warn(
             f"no gradient reaches {len(unreached)} layers, such as {quoted(unreached[0])}, so their damage cannot be "
@@ -195,7 +202,7 @@ def plan(  # type: ignore[misc]
     search.add_splits()
     for note in search.notes:
         messages.say(note)
-    return Reporter(
+    reporter = Reporter(
         problem=problem,
         budget=budget,
         start=start,
@@ -205,7 +212,8 @@ def plan(  # type: ignore[misc]
         messages=messages,
         solver=solver,
         score=functools.partial(scorer.complete, saved),
-    ).plan()
+    )
+    return measurer.measured(reporter.plan(), reporter) if measurer else unmeasured(reporter.plan())
 
 
 def _memory_model(

@@ -121,26 +121,27 @@ class Scorer:
         saved.model = self.files.source
         return saved
 
-    def estimate(self, scores: Scores, requests: ScoreRequests) -> RunEstimate:
-        """Return the time and memory that `complete` will take."""
+    def estimate(self, scores: Scores, requests: ScoreRequests, after: RunEstimate | None = None) -> RunEstimate:
+        """Return the time and memory that `complete` will take, with those of the run `after` it."""
         from vllm_mixedq.planner.scoring.estimate import estimate_plan
 
         size, missing = (
             SampleSize(scores.settings.num_samples, scores.settings.seq_length),
             scores.missing(requests),
         )
-        return estimate_plan(self._model, missing, size, mode=self.mode, has_data=self.data is not None, data=self.data)
+        own = estimate_plan(self._model, missing, size, mode=self.mode, has_data=self.data is not None, data=self.data)
+        return own if after is None else own.with_optional(after, "measuring the plan (--no-measure skips it)")
 
-    def complete(self, scores: Scores, requests: ScoreRequests) -> None:
-        """Score whatever is requested and not yet saved."""
+    def complete(self, scores: Scores, requests: ScoreRequests, after: RunEstimate | None = None) -> None:
+        """Score whatever is requested and not yet saved. The estimate that it announces includes `after`."""
         missing = scores.missing(requests)
+        for line in self.estimate(scores, requests, after).lines() if missing or after else ():
+            self.say(line)
         if not missing:
             self.say(f"using the scores in {printable(str(self._path))}")
             return
         from vllm_mixedq.planner.scoring.run import score
 
-        for line in self.estimate(scores, requests).lines():
-            self.say(line)
         score(
             self._model,
             scores,

@@ -26,6 +26,18 @@ class RunEstimate:
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self) | {"notes": list(self.notes)}
 
+    def with_optional(self, later: "RunEstimate", name: str) -> "RunEstimate":
+        """Return the estimate with a later step, which is left out if it does not fit."""
+        if not later.fits:
+            return self
+        return dataclasses.replace(
+            self,
+            seconds=self.seconds + later.seconds,
+            host_bytes=max(self.host_bytes, later.host_bytes),
+            device_bytes=None if later.device_bytes is None else max(self.device_bytes or 0, later.device_bytes),
+            notes=(*self.notes, f"about {format_duration(later.seconds)} of it is {name}"),
+        )
+
     def lines(self) -> list[str]:
         """Return the estimate as lines to print."""
         memory = f"{gib(self.host_bytes)} of memory"
