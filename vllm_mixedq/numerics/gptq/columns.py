@@ -83,7 +83,7 @@ class ColumnRounder:
             group = slice(first, first + size)
             wanted = torch.addmm(target[group], self._feedback[group, :first], errors[:first])
             candidates = grid.candidates(wanted.amin(0), wanted.amax(0), ratios)
-            steps, zeros = (None if values is None else values.flatten() for values in candidates)
+            steps, zeros = candidates.steps.flatten(), None if candidates.zeros is None else candidates.zeros.flatten()
             lanes, originals = wanted.repeat(1, len(ratios)), target[group].repeat(1, len(ratios))
             own = [(steps, zeros, candidates.reciprocals().flatten())] * size
             tried = self._sweep(lanes, originals, originals, self._feedback[group, group], own)

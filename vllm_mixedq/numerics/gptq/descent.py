@@ -18,7 +18,7 @@ _MOVES_PER_ROUND = 4
 def descend(target: Tensor, levels: Tensor, scales: Scales, grid: Grid, hessian: Tensor, rounds: int) -> None:
     """Lower each row's `error @ hessian @ error` by changing `[rows, K]` levels and `[groups, rows]` scales."""
     groups = torch.arange(target.shape[1], device=target.device) // grid.width
-    for slab in slabs(*target.shape, target.device) if rounds else ():
+    for slab in slabs(len(target), target.shape[1], target.device) if rounds else ():
         own, own_scales = levels[slab], scales.at((slice(None), slab))
         pull = (target[slab] - grid.values(own, own_scales)) @ hessian
         for _ in range(rounds):
