@@ -24,8 +24,8 @@ class Effort(NamedTuple):
 
 
 FAST = Effort("fast", num_samples=64, gradient_tokens=4096, num_row_blocks=1, num_candidates=0, descent_rounds=0)
-NORMAL = Effort("normal", num_samples=128, gradient_tokens=16384, num_row_blocks=6, num_candidates=12, descent_rounds=2)
-BEST = Effort("best", num_samples=384, gradient_tokens=49152, num_row_blocks=16, num_candidates=16, descent_rounds=4)
+NORMAL = Effort("normal", num_samples=160, gradient_tokens=8192, num_row_blocks=6, num_candidates=12, descent_rounds=2)
+BEST = Effort("best", num_samples=384, gradient_tokens=24576, num_row_blocks=16, num_candidates=16, descent_rounds=4)
 EFFORTS = {effort.name: effort for effort in (FAST, NORMAL, BEST)}
 
 

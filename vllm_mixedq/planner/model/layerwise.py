@@ -22,6 +22,7 @@ from vllm_mixedq.planner.model.architecture import is_in_tower
 from vllm_mixedq.planner.model.calls import LayerCalls, SampleBatch, UntraceableError
 from vllm_mixedq.planner.model.modules import InputRounding, Matrix
 from vllm_mixedq.planner.model.outline import Outline, UnitOutline
+from vllm_mixedq.planner.model.precision import fast_dtype, fast_matmuls
 from vllm_mixedq.planner.model.skeleton import Skeleton
 from vllm_mixedq.planner.model.source.files import ModelFiles
 from vllm_mixedq.planner.model.units import MatrixPlans, Unit
@@ -205,6 +206,17 @@ class Model:
             yield
         finally:
             self.unload(layer_idx)
+
+    @contextlib.contextmanager
+    def multiplying_quickly(self) -> Iterator[None]:
+        """Trade precision for speed in the block's matmuls, and in the layers that it loads."""
+        before = self.matmul_dtype
+        self.matmul_dtype = fast_dtype(self.device) if self.dtype == torch.float32 else before
+        try:
+            with fast_matmuls():
+                yield
+        finally:
+            self.matmul_dtype = before
 
     def start(self, tokens: Tensor) -> SampleBatch:
         """Embed `[samples, tokens]` ids, and record each decoder layer's arguments. Layer None must be loaded."""

@@ -34,6 +34,7 @@ from vllm_mixedq.planner.scoring.scores import (
     ScoreRequests,
     Scores,
     cache_unit,
+    is_for_gptq,
 )
 from vllm_mixedq.planner.scoring.vocabulary import embedding_damage, head_damage
 from vllm_mixedq.utils import output
@@ -76,7 +77,9 @@ def score(
         try:
             for length, asked in _by_length(requests).items():
                 own = resume if length is None else _ResumeFile(None, scores, asked, say)
-                with memory.Offloader(model, placement, path.parent if path else None) as offloader:
+                # GPTQ is scored on more text, and as it is run.
+                speed = model.multiplying_quickly() if is_for_gptq(asked) else contextlib.nullcontext()
+                with speed, memory.Offloader(model, placement, path.parent if path else None) as offloader:
                     scores.add(_by_gradients(model, offloader, tokens[:, :length], asked, own))
         except torch.OutOfMemoryError:
             fix = "Use a smaller --num-calibration-samples"

@@ -79,6 +79,10 @@ Found = dict[str, Mapping[str, float | list[float]]]
 """New scores, by unit and change. A list has the score of each of the unit's parts."""
 
 
+def is_for_gptq(requests: ScoreRequests) -> bool:
+    return any(isinstance(c, WeightChange) and c.rounding == "gptq" for changes in requests.values() for c in changes)
+
+
 def changes_of(plans: Sequence[ShardPlan], is_gptq: bool) -> dict[Change, float]:
     """Return how these plans differ from the checkpoint, and the share of the unit that each change touches."""
     rows: Counter[Change] = Counter()

@@ -1,7 +1,7 @@
 """Calibrate a model on text, a decoder layer at a time. For GPTQ the text runs through it unquantized and quantized."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +19,6 @@ from vllm_mixedq.planner.export.effort import Effort
 from vllm_mixedq.planner.export.rounding import RoundedLayer
 from vllm_mixedq.planner.model import memory
 from vllm_mixedq.planner.model.layerwise import Model
-from vllm_mixedq.planner.model.precision import fast_dtype, fast_matmuls
 from vllm_mixedq.planner.model.units import MatrixPlans
 
 _PROBE_TOKENS = 8
@@ -86,7 +85,7 @@ class Calibrator:
         model, plans, (probe,) = self._model, self._plans, self._batches["probe"]
         fitted = [unit for unit in model.units_in(layer_idx) if unit in self._fitted]
         has_kv = self._kv_scales and attention_of(model, layer_idx) is not None
-        with self._quickly() if self._fitted else contextlib.nullcontext():
+        with model.multiplying_quickly() if self._fitted else contextlib.nullcontext():
             self._gradients.discard_before(layer_idx)
             gradients = self._gradients.of(layer_idx)
             with model.loaded(layer_idx):
@@ -98,13 +97,3 @@ class Calibrator:
                     rounder = GroupRounder(model, plans, gradients, self._effort, done)
                     LayerFit(rounder, layer_idx, self._batches["quantized"], reference, sources).run()
         memory.return_freed_memory()
-
-    @contextlib.contextmanager
-    def _quickly(self) -> Iterator[None]:
-        model, before = self._model, self._model.matmul_dtype
-        model.matmul_dtype = fast_dtype(model.device)
-        try:
-            with fast_matmuls():
-                yield
-        finally:
-            model.matmul_dtype = before
