@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 from common import SMOLLM2, print_row, save
-from planner_quality import RIVAL_MENU
+from quality.rows import MODELOPT_MENU
 from torch import Tensor
 from torch.nn.functional import cross_entropy, kl_div, linear
 from transformers import AutoModelForCausalLM
@@ -129,7 +129,7 @@ OTHERS = (diagonal_fisher, aumann_shapley, absolute_first_order, weighted_mse)
 def write_scores(network: Network, estimator: Callable[..., ByMatrix], path: Path) -> None:
     """Put the estimator's figures in place of those in a file of scores, so that `plan` solves for them."""
     scores = load_scores(path)
-    for scheme in RIVAL_MENU.split(","):
+    for scheme in MODELOPT_MENU.split(","):
         sensitivity = estimator(network, network.errors(dict.fromkeys(network.weights, scheme)))
         for unit, names in network.units.items():
             scores.sensitivity[unit][f"{scheme} rtn"] = max(0.0, sum(sensitivity[name] for name in names))
@@ -169,7 +169,7 @@ def main() -> None:
                 write_scores(network, estimator, scores)
             settings = with_text if estimator == KL or callable(estimator) else {"strategy": name}
             for bits in options.bits:
-                schemes = plan(options.model, bits=bits, menu=RIVAL_MENU, target="cpu", **settings).schemes
+                schemes = plan(options.model, bits=bits, menu=MODELOPT_MENU, target="cpu", **settings).schemes
                 rows.append({"estimator": name, "budget": bits, **judge(network, schemes, samples, bases)})
                 print_row(rows[-1])
     save(options.save, rows, model=options.model, shape=options.shape)

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.models import write_model
+from vllm_mixedq import evaluate
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 BARE = """
@@ -95,13 +96,16 @@ def test_a_server_survives_cancelled_requests(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_planners_table(tmp_path, monkeypatch):
-    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
-    text = BENCHMARKS / "texts/chat.jsonl"
-    arguments = ["--model", write_model(tmp_path / "model"), "--calibration", text, "--prose", text, "--bits", 5]
-    arguments += ["--calibration-shape", 4, 64, "--held-out-shape", 2, 64, "--work", tmp_path / "work"]
-    rows = results(tmp_path, "planner_quality.py", *arguments)
-    assert [row["row"] for row in rows] == ["rtn", "clip", "gptq", "own"] and all(row["bits"] <= 5 for row in rows)
+def test_the_accuracy_benchmark_measures_what_eval_does(tmp_path):
+    model, text, work = write_model(tmp_path / "model"), BENCHMARKS.parent / "LICENSE", tmp_path / "work"
+    arguments = ["--model", model, "--calibration", text, "--prose", text, "--rows", "normal-4.25", "--work", work]
+    (row,) = results(tmp_path, "accuracy.py", *arguments, "--calibration-shape", 4, 64, "--held-out-shape", 4, 64)
+    for kind, data, count in (("prose", text, 4), ("chat", BENCHMARKS / "texts/chat.jsonl", 2)):
+        expected = evaluate(work / "normal-4.25", base=model, data=data, target="cpu", windows=count, length=64)
+        assert row["texts"][kind]["kl_windows"] == pytest.approx(expected.kl_windows, rel=1e-3)
+    assert 4 < row["bits"] == expected.bits <= 4.25 and row["predicted_kl"] > 0
+    assert row["cpu_seconds"]["plan"] > 0 and row["cpu_seconds"]["quantize"] > 0
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.slow
