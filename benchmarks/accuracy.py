@@ -16,9 +16,9 @@ from quality.judging import Judge, digest
 from quality.making import Maker, use_fast_float32
 from quality.rows import ROWS, Row, select
 from quality.steps import locked, read_record, write_record
-from vllm_mixedq.planner.evaluation.results import standard_error
 
 from vllm_mixedq.errors import MixedqError
+from vllm_mixedq.planner.evaluation.results import standard_error
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 

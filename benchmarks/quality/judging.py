@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm_mixedq.planner.evaluation.divergence import at_the_head
 
 from vllm_mixedq.planner.data.sample_size import SampleSize
 from vllm_mixedq.planner.data.samples import load_samples
+from vllm_mixedq.planner.evaluation.divergence import at_the_head
 from vllm_mixedq.planner.model import sizes
 from vllm_mixedq.planner.model.forward import last_hidden_states
 from vllm_mixedq.planner.model.layerwise import Model
