@@ -21,7 +21,7 @@ from vllm_mixedq.planner.data.sources import DataError, DataSource
 from vllm_mixedq.planner.model import memory
 from vllm_mixedq.planner.model.layerwise import Model, default_device
 from vllm_mixedq.planner.model.source.files import ModelFiles
-from vllm_mixedq.planner.scoring import data_free, sensitivity
+from vllm_mixedq.planner.scoring import data_free, inside, sensitivity
 from vllm_mixedq.planner.scoring.estimate import scoring_needs
 from vllm_mixedq.planner.scoring.gradients import GradientSweep
 from vllm_mixedq.planner.scoring.scores import (
@@ -35,6 +35,7 @@ from vllm_mixedq.planner.scoring.scores import (
     Scores,
     cache_unit,
     is_for_gptq,
+    is_inside,
 )
 from vllm_mixedq.planner.scoring.vocabulary import embedding_damage, head_damage
 from vllm_mixedq.utils import output
@@ -78,8 +79,12 @@ def score(
             for length, asked in _by_length(requests).items():
                 own = resume if length is None else _ResumeFile(None, scores, asked, say)
                 # GPTQ is scored on more text, and as it is run.
-                speed = model.multiplying_quickly() if is_for_gptq(asked) else contextlib.nullcontext()
-                with speed, memory.Offloader(model, placement, path.parent if path else None) as offloader:
+                for_gptq, plainly = is_for_gptq(asked), contextlib.nullcontext()
+                with (
+                    model.multiplying_quickly() if for_gptq else plainly,
+                    inside.quantized(model, is_for_gptq=for_gptq) if is_inside(asked) else plainly,
+                    memory.Offloader(model, placement, path.parent if path else None) as offloader,
+                ):
                     scores.add(_by_gradients(model, offloader, tokens[:, :length], asked, own))
         except torch.OutOfMemoryError:
             fix = "Use a smaller --num-calibration-samples"
@@ -136,6 +141,7 @@ def _by_gradients(
 ) -> Found:
     has_inputs = any(isinstance(change, InputChange) for changes in requests.values() for change in changes)
     size = SampleSize(num_samples=tokens.shape[0], seq_length=tokens.shape[1])
+    restores = is_inside(requests)
     sweep = GradientSweep(model, offloader, tokens, with_input_gradients=has_inputs)
     layers_left, sweep.gradient, found = resume.load() or (len(model.layers), None, {})
     sweep.forward(layers_left)
@@ -153,6 +159,8 @@ def _by_gradients(
                 cached: list[tuple[Tensor, Tensor]] = []
                 types = requests.get(cache_unit(layer_idx))
                 traces = sweep.backward(layer_idx, cached if types else None)
+                if restores:
+                    inside.restore_weights(model, layer_idx)
                 if types:
                     found[cache_unit(layer_idx)] = sensitivity.predict_cache(model, layer_idx, cached, types, size)
                 for unit in model.units_in(layer_idx):

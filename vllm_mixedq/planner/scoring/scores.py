@@ -27,6 +27,7 @@ STRATEGIES = (KL, "snr", "snr_relative", "iqe", "iqe_relative", "k_quant_down", 
 
 WRONG_FILE_FIX = "Give --scores another path, or --force to score again and keep that file under another name."
 
+_INSIDE = " inside"
 _MAX_FILE_BYTES = 512 << 20
 # The file's names for the fields of `ScoringSettings`.
 _SETTINGS_KEYS = ("strategy", "data", "windows", "length")
@@ -37,10 +38,13 @@ class WeightChange(NamedTuple):
 
     scheme: WeightScheme
     rounding: str
+    is_inside: bool = False
+    """Whether it is scored with the rest of the model quantized."""
 
     def __str__(self) -> str:
         # The key "gptq" is release 0.1.0's, whose scores predict a GPTQ that did not round against the model's loss.
-        return f"{name_of(self.scheme)} {'gptq-fisher' if self.rounding == 'gptq' else self.rounding}"
+        rounding = "gptq-fisher" if self.rounding == "gptq" else self.rounding
+        return f"{name_of(self.scheme)} {rounding}{_INSIDE if self.is_inside else ''}"
 
 
 class InputChange(NamedTuple):
@@ -77,6 +81,11 @@ Sensitivities = dict[str, dict[str, float]]
 """The score of each change, by unit and then by the change's name."""
 Found = dict[str, Mapping[str, float | list[float]]]
 """New scores, by unit and change. A list has the score of each of the unit's parts."""
+
+
+def is_inside(requests: ScoreRequests) -> bool:
+    """Say whether these requests are scored inside a quantized model. Such requests come alone."""
+    return any(isinstance(c, WeightChange) and c.is_inside for changes in requests.values() for c in changes)
 
 
 def is_for_gptq(requests: ScoreRequests) -> bool:
@@ -158,16 +167,27 @@ class Scores:
         return total
 
     def add(self, found: Found) -> None:
-        """Take in new scores. A unit's is the sum of its parts'."""
+        """Take in new scores. A unit's is the sum of its parts'. One from inside a quantized model can raise the usual."""
         self.has_parts = True
         for unit, scores in found.items():
-            for name, score in scores.items():
+            worse = {
+                name.removesuffix(_INSIDE): self._worse(unit, name.removesuffix(_INSIDE), score)
+                for name, score in scores.items()
+                if name.endswith(_INSIDE)
+            }
+            for name, score in {**scores, **worse}.items():
                 total = sum(score) if isinstance(score, list) else score
                 self.sensitivity.setdefault(unit, {})[name] = total
                 if isinstance(score, list) and len(score) > 1:
                     # A large MoE model has a million of these, and further digits are noise.
                     shares = [float(f"{part / (total or 1):.3g}") for part in score]
                     self.part_shares.setdefault(unit, {})[name] = shares
+
+    def _worse(self, unit: str, name: str, other: float | list[float]) -> list[float]:
+        """Return, for each part, the larger of a saved score and another."""
+        others = np.atleast_1d(other)
+        shares = np.array(self.part_shares.get(unit, {}).get(name, others))
+        return np.maximum(self.sensitivity[unit][name] * shares / (shares.sum() or 1), others).tolist()
 
     def dumps(self) -> str:
         fields = {

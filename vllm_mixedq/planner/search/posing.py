@@ -1,15 +1,15 @@
 """From a menu and a budget to the problem that is solved, and for `--portable` the one that it is compared with."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from vllm_mixedq.planner.scoring.scores import KL, ScoreRequests, Scores
+from vllm_mixedq.planner.scoring.scores import KL, ScoreRequests, Scores, WeightChange
 from vllm_mixedq.planner.search.budgets import Budget
 from vllm_mixedq.planner.search.deployment import DeploymentSolver
 from vllm_mixedq.planner.search.menu import CandidateFinder, SchemeCandidate
-from vllm_mixedq.planner.search.problem import AllocationProblem
+from vllm_mixedq.planner.search.problem import AllocationProblem, Picks
 from vllm_mixedq.planner.search.speed import Candidates, LatencyModel
-from vllm_mixedq.planner.search.splits import Splitter
+from vllm_mixedq.planner.search.splits import SplitCandidate, Splitter
 from vllm_mixedq.schemes.fallback import FallbackKind
 from vllm_mixedq.schemes.schema import WeightScheme
 
@@ -65,6 +65,30 @@ class Search:
                 "the saved scores are for whole layers, so Q, K and V, and a layer's experts, keep one scheme. "
                 "To plan them apart, give --scores a new file."
             )
+
+    def rescore_2_bits(self, picks: Picks, score: Callable[[ScoreRequests], None]) -> bool:
+        """If the picks have 2 bits, see that those are scored inside a quantized model. Say if that was new."""
+        problem = self.problem
+        plans = (plan for u in problem.outline.counted for plan in problem.candidates[u.name][picks[u.name]].plans)
+        if self._scores.settings.strategy != KL or not any(_is_2_bits(p.weight) and not p.is_as_stored for p in plans):
+            return False
+        requests = problem.requests()
+        inside = {
+            unit.name: [
+                change._replace(is_inside=True)
+                for change in requests.get(unit.name, ())
+                if isinstance(change, WeightChange) and _is_2_bits(change.scheme)
+            ]
+            for unit in problem.outline.counted
+        }
+        if not (missing := self._scores.missing(inside)):
+            return False
+        score(missing)
+        problem.candidates = {
+            unit: [c for c in own if not isinstance(c, SplitCandidate)] for unit, own in problem.candidates.items()
+        }
+        self.add_splits()
+        return True
 
     def unrestricted(self, menu: Sequence[WeightScheme | None]) -> "Search":
         """Return the search that the same command makes without --portable, with this menu."""
@@ -137,7 +161,10 @@ def _unscored(problem: AllocationProblem) -> Iterator[SchemeCandidate]:
 
 
 def _has_2_bits(candidate: SchemeCandidate) -> bool:
-    weight = candidate.plans[0].weight
+    return _is_2_bits(candidate.plans[0].weight)
+
+
+def _is_2_bits(weight: WeightScheme | None) -> bool:
     return weight is not None and weight.element.bits == 2
 
 

@@ -111,14 +111,20 @@ class Reporter:
     solver: DeploymentSolver | None
     score: Callable[[ScoreRequests], None]
     """Computes the scores that only a plot needs."""
+    rescore: Callable[[Picks], bool]
+    """Computes the scores that these picks call for, and says whether that changed the problem."""
+
+    def _solve(self) -> tuple[Picks, dict[int, str], int]:
+        """Return the picks, and for a deployment the cache types and the bytes of a rank's weights."""
+        if self.solver is None:
+            return self.problem.solve(self.budget), {}, 0
+        return self.solver.solve_exactly(self.problem, lambda *one: yaml.safe_load(self.text([], *one)))
 
     def plan(self) -> Plan:
         problem, outline, solver = self.problem, self.problem.outline, self.solver
-        types: dict[int, str] = {}
-        if solver is None:
-            picks, rank_bytes = problem.solve(self.budget), 0
-        else:
-            picks, types, rank_bytes = solver.solve_exactly(problem, lambda *one: yaml.safe_load(self.text([], *one)))
+        picks, types, rank_bytes = self._solve()
+        if self.rescore(picks):
+            picks, types, rank_bytes = self._solve()
         chosen = {unit: problem.candidates[unit.name][picks[unit.name]] for unit in outline.units}
         resolved = problem.resolved(picks)
         bits, total_bytes = outline.bits(resolved), outline.total_bytes(resolved)

@@ -16,6 +16,7 @@ from vllm_mixedq.planner.model.source.files import ModelFiles
 from vllm_mixedq.planner.scoring.scores import (
     KL,
     STRATEGIES,
+    ScoreRequests,
     Scores,
     ScoringSettings,
 )
@@ -202,6 +203,11 @@ def plan(  # type: ignore[misc]
     search.add_splits()
     for note in search.notes:
         messages.say(note)
+
+    def score_inside(inside: ScoreRequests) -> None:
+        messages.say("the plan has layers at 2 bits, so those schemes are scored again, inside a quantized model")
+        scorer.complete(saved, inside)
+
     reporter = Reporter(
         problem=problem,
         budget=budget,
@@ -212,6 +218,7 @@ def plan(  # type: ignore[misc]
         messages=messages,
         solver=solver,
         score=functools.partial(scorer.complete, saved),
+        rescore=functools.partial(search.rescore_2_bits, score=score_inside),
     )
     return measurer.measured(reporter.plan(), reporter) if measurer else unmeasured(reporter.plan())
 
