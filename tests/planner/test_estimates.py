@@ -10,6 +10,7 @@ from tests.benchmarks.test_benchmarks import results
 from tests.support.popular import ARCHITECTURES, write_popular
 from vllm_mixedq.planner.data.sample_size import SampleSize
 from vllm_mixedq.planner.data.samples import load_samples
+from vllm_mixedq.planner.export.effort import BEST, FAST, NORMAL
 from vllm_mixedq.planner.export.estimate import estimate_quantize
 from vllm_mixedq.planner.model import memory
 from vllm_mixedq.planner.model.costs.estimate import RunEstimate
@@ -30,10 +31,10 @@ def requests_of(model, rounding="rtn"):
     return {unit.name: [change] for unit in model.units if unit.layer_idx is not None}
 
 
-def of_quantize(model, *, is_gptq, has_data=True, size=SIZE):
-    plans = model.resolve(model.resolver(load_recipe("int4_g32"), gpu(100), for_export=True))
-    fitted = {matrix for matrix, (plan, *_) in plans.items() if plan.weight and is_gptq}
-    return estimate_quantize(model, plans, size, gptq_matrices=fitted, is_calibrated=is_gptq, has_data=has_data)
+def of_quantize(model, *, is_gptq, has_data=True, size=SIZE, effort=NORMAL):
+    recipe = load_recipe({"weight": "int4_g32", "rounding": "gptq" if is_gptq else "rtn"})
+    plans, data = model.resolve(model.resolver(recipe, gpu(100), for_export=True)), "a/b" if has_data else None
+    return estimate_quantize(model, plans, size, effort=effort, is_calibrated=is_gptq, data=data)
 
 
 @pytest.mark.parametrize("name", ["dense", "sparse"])
@@ -59,6 +60,11 @@ def test_writing_text_counts_until_it_is_cached(dense, tmp_path, monkeypatch):
     assert "writes its own text" in before.lines()[1]
     load_samples(model, None, SIZE)
     assert of_quantize(model, is_gptq=True, has_data=False).seconds == with_data.seconds
+
+
+def test_more_effort_is_announced_as_more_time(sparse):
+    fast, normal, best = (of_quantize(Model(sparse), is_gptq=True, effort=one).seconds for one in (FAST, NORMAL, BEST))
+    assert fast < normal < best
 
 
 def test_a_second_sweep_for_the_kv_cache_counts(dense):

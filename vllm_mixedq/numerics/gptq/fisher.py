@@ -19,6 +19,8 @@ MAX_BAND_ROWS = 2048
 
 # The rest of a token's weight is the same for all. Gradients are noisy, and other text has others.
 _GRADIENT_SHARE = 0.5
+# With fewer tokens for each row, the ridge leaves next to no feedback. With fewer rows, a turn is not worth its time.
+_MIN_TOKENS_PER_ROW, _MIN_ROWS_PER_BLOCK = 3, 24
 _TINY = 1e-30
 
 
@@ -37,6 +39,11 @@ def token_shares(caps: Tensor, importance: Tensor) -> Tensor:
 def steadied(gradient: Tensor, importance: Tensor) -> Tensor:
     """Return the gradient with its largest tokens scaled down, since a few of them would otherwise be the estimate."""
     return gradient * importance.clamp(min=1e-3) ** -0.4
+
+
+def num_turns(band_rows: int, num_tokens: int, most: int) -> int:
+    """Return the turns in which it pays to round a band. With one, its Fisher matrix is of no use."""
+    return 1 if num_tokens < _MIN_TOKENS_PER_ROW * band_rows else max(1, min(most, band_rows // _MIN_ROWS_PER_BLOCK))
 
 
 def band_grams(gradient: Tensor) -> list[Tensor]:

@@ -1,14 +1,16 @@
 """The time and memory that `quantize` will take."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from vllm_mixedq.planner.data.sample_size import SampleSize
 from vllm_mixedq.planner.data.sources import DataSource
 from vllm_mixedq.planner.data.text_cost import TextCost, run_estimate, text_cost
+from vllm_mixedq.planner.export.calibration.estimate import CalibrationCost
 from vllm_mixedq.planner.export.effort import Effort
 from vllm_mixedq.planner.export.folder.resume import JOINED_BYTES, SHARD_BYTES
-from vllm_mixedq.planner.model.costs.estimate import RunEstimate
+from vllm_mixedq.planner.model.costs.estimate import RunEstimate, gib
 from vllm_mixedq.planner.model.costs.shapes import LayerShape, ModelShape, UnitShape
 from vllm_mixedq.planner.model.costs.work import Step, Work
 from vllm_mixedq.planner.model.layerwise import Model
@@ -16,8 +18,7 @@ from vllm_mixedq.planner.model.modules import Matrix
 from vllm_mixedq.planner.model.units import MatrixPlans
 from vllm_mixedq.schemes.schema import size_in_bytes
 
-# The allocator cannot reuse all that is freed.
-_FRAGMENTATION = 1.1
+_NOTED_SCRATCH_BYTES = 1 << 30
 
 
 class _Rounded(NamedTuple):
@@ -42,8 +43,10 @@ def estimate_quantize(
 ) -> RunEstimate:
     """Return what `quantize` takes, from its first layer."""
     gptq_matrices, has_data = {matrix for matrix, shards in plans.items() if shards[0].is_gptq}, data is not None
-    shape, work, is_fitted = ModelShape(model), Work(), bool(gptq_matrices)
-    streams = 4 * size.num_samples * size.seq_length * shape.hidden_size * (is_calibrated + is_fitted)
+    shape, is_fitted = ModelShape(model), bool(gptq_matrices)
+    work, cost = Work(is_quick=is_fitted), CalibrationCost(model, shape, size, effort if is_fitted else None)
+    streams = cost.stream_bytes * is_calibrated
+    cost.add_sweep(work)
     copied = _copied_sizes(model, plans)
     # Each step's bytes on the device as it computes, and as it writes, when the host holds some more.
     steps: list[tuple[int, int, int]] = []
@@ -56,12 +59,11 @@ def estimate_quantize(
         computing = results + max(map(_rounding_bytes, rounded), default=0)
         if is_calibrated and layer is shape.outside:
             work.add_loading(layer, from_disk=0)
-            computing = max(computing, layer.loaded_bytes(4) + max(layer.loading_bytes(), streams))
+            computing = max(computing, layer.loaded_bytes(4) + max(layer.loading_bytes(), streams), cost.sweep_bytes())
         elif is_calibrated and not layer.is_draft:
-            _add_calibration(work, layer, rounded, size, is_fitted=is_fitted)
-            work[Step.DISK] += streams
-            calibrating = int(_FRAGMENTATION * 4 * _calibrating_values(shape, layer, rounded, size))
-            computing = streams + max(computing, layer.loaded_bytes(4) + results * is_fitted + calibrating)
+            fitted = {one.unit: one.by_gptq for one in rounded if one.by_gptq}
+            cost.add_layer(work, layer, fitted)
+            computing = streams + max(computing, results * is_fitted + cost.layer_bytes(layer, fitted))
         packing = max((3 * r.unit.num_weights // r.unit.num_matrices for r in rounded if r.written_bytes), default=0)
         pending = min(results, SHARD_BYTES) + 2 * layer.loading_bytes() * (model.device.type != "cpu")
         if layer is shape.outside:
@@ -77,7 +79,11 @@ def estimate_quantize(
     else:
         peaks = max(joining, *(step[2] for step in steps)), max(max(step[:2]) for step in steps)
     text = text_cost(model, shape, size, has_data=has_data, data=data) if is_calibrated else TextCost()
-    return run_estimate(model, text, work, peaks)
+    estimate = run_estimate(model, text, work, peaks)
+    if is_fitted and (scratch := cost.scratch_bytes()) >= _NOTED_SCRATCH_BYTES:
+        note = f"while it runs, it keeps {gib(scratch)} on disk beside the export"
+        return replace(estimate, notes=(*estimate.notes, note))
+    return estimate
 
 
 def _copied_sizes(model: Model, plans: MatrixPlans) -> list[int]:
@@ -132,40 +138,3 @@ def _add_rounding(work: Work, rounded: list[_Rounded]) -> None:
         work[Step.DEQUANTIZE] += (by_clip + by_rtn) * count if unit.stored_bits < 16 else 0
         work[Step.ELEMENTWISE] += (by_gptq + by_clip + by_rtn) * count * 3
         work[Step.CALL] += 150 * unit.num_matrices
-
-
-def _add_calibration(
-    work: Work, layer: LayerShape, rounded: list[_Rounded], size: SampleSize, *, is_fitted: bool
-) -> None:
-    num_tokens = size.num_samples * size.seq_length
-    work.add_loading(layer, from_disk=0)
-    work.add_passes(layer, size.seq_length, num_tokens, 1, 2 if is_fitted else 1)
-    for unit, groups, *_ in rounded:
-        rows, cols, tokens = unit.rows, unit.cols, num_tokens * unit.groups_per_token / unit.num_groups
-        work.add_factoring(cols, tokens, times=groups)
-        work[Step.GPTQ] += groups * rows * cols
-        work[Step.GPTQ_COLUMN] += groups * cols
-        work[Step.DEQUANTIZE] += groups * rows * cols
-        work[Step.FLOAT32_MATMUL] += groups * rows * cols**2
-        if unit.num_groups == 1:
-            # The refit: the error's products with the input, and three triangular solves.
-            work[Step.FLOAT32_MATMUL] += groups * (2 * tokens * cols * min(rows, cols) + 7 * rows * cols**2)
-            work[Step.ELEMENTWISE] += groups * (4 * tokens * cols + 8 * rows * cols)
-            work[Step.GATHER] += groups * 3 * rows * cols
-
-
-def _calibrating_values(shape: ModelShape, layer: LayerShape, rounded: list[_Rounded], size: SampleSize) -> float:
-    """Return the float32 values that calibrating a layer holds at its worst, beside the weights."""
-    num_tokens, hidden = size.num_samples * size.seq_length, shape.hidden_size
-    traced = sum(unit.cols for unit in layer.units if unit.num_groups == 1)
-    widest = max((unit.rows * unit.groups_per_token / unit.num_groups for unit in layer.units), default=0)
-    mixing = layer.mixer.working_values(size.seq_length)
-    peak = num_tokens * (traced + 4 * hidden + max(widest, mixing))
-    for unit, groups, *_ in rounded:
-        if groups:
-            inputs = num_tokens * unit.cols * unit.groups_per_token / unit.num_groups
-            square, weights = unit.cols**2, unit.rows * unit.cols
-            statistics = 2 * inputs + 3 * square + 3 * weights
-            solving = inputs + max(3 * square + 3 * weights, 2 * square + 7 * weights)
-            peak = max(peak, num_tokens * (traced + 6 * hidden) + max(statistics, solving))
-    return peak

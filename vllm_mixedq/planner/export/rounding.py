@@ -35,7 +35,7 @@ class Trouble(enum.StrEnum):
     NO_FISHER = "the Fisher matrix of {}, is singular or not finite, so GPTQ rounded them without it."
 
     def warning(self, names: Sequence[str]) -> str:
-        return self.format(f"{len(names)} matrices, such as {quoted(names[0])}")
+        return self.format(f"{len(names)} {'matrices' if names[1:] else 'matrix'}, such as {quoted(names[0])}")
 
 
 @dataclass

@@ -40,6 +40,11 @@ class SampleBatch:
     """What else the model passes to each layer. It is None for a layer that text does not pass through."""
     state: State = field(default_factory=dict)
 
+    def shares_a_mapping(self, layer_idx: int) -> bool:
+        """Say whether a layer is passed a mapping that it may write to, for later layers."""
+        args, kwargs = self.calls[layer_idx] or ((), {})
+        return any(isinstance(value, _SharedMapping) for value in (*args, *kwargs.values()))
+
 
 @dataclass(frozen=True)
 class _Result:

@@ -121,8 +121,6 @@ class Experts(nn.Module):
         self.matrices = experts
         self.routed: Tensor | None = None
         """While an expert runs: which of the layer's tokens it has."""
-        self.known_output: Tensor | None = None
-        """What `forward` returns with no work, for a caller that has computed it."""
 
     def route(self, *args: Any, **kwargs: Any) -> Routing:
         """Return the routing for the arguments of `forward`."""
@@ -172,8 +170,6 @@ class RoutedExperts(Experts):
         return y if self.post_expert_norm is None else self.post_expert_norm(y)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        if self.known_output is not None:
-            return self.known_output.to(hidden_states.dtype, copy=True)
         routing = self.route(hidden_states, top_k_index, top_k_weights)
         result = torch.zeros_like(hidden_states, dtype=torch.float32)
         for number, (tokens, weights) in enumerate(zip(routing.rows, routing.weights, strict=True)):

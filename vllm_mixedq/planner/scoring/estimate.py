@@ -12,7 +12,15 @@ from vllm_mixedq.planner.model.costs.shapes import LayerShape, ModelShape, UnitS
 from vllm_mixedq.planner.model.costs.work import Step, Work
 from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.planner.scoring.kronecker import FACTORED_EXPERTS, ROWS_PER_MATRIX
-from vllm_mixedq.planner.scoring.scores import CacheChange, Change, InputChange, ScoreRequests, WeightChange, cache_unit
+from vllm_mixedq.planner.scoring.scores import (
+    CacheChange,
+    Change,
+    InputChange,
+    ScoreRequests,
+    WeightChange,
+    cache_unit,
+    is_for_gptq,
+)
 from vllm_mixedq.planner.scoring.sensitivity import SAMPLED_ROWS, SIGNED_SUMS
 from vllm_mixedq.planner.scoring.vocabulary import MAX_POSITIONS
 from vllm_mixedq.schemes.schema import ceil_div
@@ -35,7 +43,7 @@ def estimate_plan(
         return _estimate_data_free(model, shape, requests)
     needs, free = scoring_needs(model, requests, size, shape), memory.free_memory(model.device)
     placement = memory.choose_placement(mode, needs, free, model.device.type)
-    work = Work()
+    work = Work(is_quick=is_for_gptq(requests))
     _add_sweep(work, shape, requests, size, placement.mode)
     # A KV cache type that is scored on the start of each sample takes a sweep of its own.
     for length in {c.length for changes in requests.values() for c in changes if isinstance(c, CacheChange)}:

@@ -167,7 +167,7 @@ class Scores:
         return total
 
     def add(self, found: Found) -> None:
-        """Take in new scores. A unit's is the sum of its parts'. One from inside a quantized model can raise the usual."""
+        """Take in new scores. A unit's is the sum of its parts'. One from `inside.py` may raise the usual one."""
         self.has_parts = True
         for unit, scores in found.items():
             worse = {

@@ -5,14 +5,16 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from tests.support.mixedq import edited_copy
 from tests.support.popular import write_popular
 from vllm_mixedq import quantize
-from vllm_mixedq.planner.export import run, writer
+from vllm_mixedq.planner.export import layers, writer
 from vllm_mixedq.planner.export.folder import resume
+from vllm_mixedq.planner.scoring.gradients import GradientSweep
 
 RECIPE = {"weight": "int4_g32", "rounding": "gptq"}
 KILLED_IN_LAYER_1 = """
@@ -50,17 +52,17 @@ def layers_written(monkeypatch):
     class Layers(list):
         stop_at = "never"
 
-    layers, add = Layers(), writer.CheckpointWriter.add
+    written, add = Layers(), writer.CheckpointWriter.add
 
     def counted(self, layer_idx, done):
         add(self, layer_idx, done)
-        layers.append(layer_idx)
-        if layer_idx == layers.stop_at:
-            layers.stop_at = "never"
+        written.append(layer_idx)
+        if layer_idx == written.stop_at:
+            written.stop_at = "never"
             raise KeyboardInterrupt
 
     monkeypatch.setattr(writer.CheckpointWriter, "add", counted)
-    return layers
+    return written
 
 
 def stopped(export, layers_written, layer_idx, *arguments, **options):
@@ -102,6 +104,18 @@ def test_work_for_other_inputs_or_damaged_work_is_not_used(dense, tmp_path, expo
     assert layers_written == [0, 1, 2, None]
 
 
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_gradients_are_found_again_only_if_they_are_damaged(dense, tmp_path, export, layers_written, is_damaged):
+    export(dense, tmp_path / "whole")
+    stopped(export, layers_written, 1, dense, tmp_path / "out")
+    if is_damaged:
+        path = next(tmp_path.rglob("gradients-2.pt"))
+        path.write_bytes(path.read_bytes()[:-4096] + bytes(4096))
+    with mock.patch.object(GradientSweep, "backward", autospec=True, side_effect=GradientSweep.backward) as backward:
+        export(dense, tmp_path / "out")
+    assert backward.call_count == is_damaged and contents(tmp_path / "out") == contents(tmp_path / "whole")
+
+
 def test_a_failure_among_the_last_steps_loses_no_layer(dense, tmp_path, export, layers_written, monkeypatch):
     monkeypatch.setattr(resume, "SHARD_BYTES", 200_000)
     export(dense, tmp_path / "whole")
@@ -121,14 +135,14 @@ def test_a_failure_among_the_last_steps_loses_no_layer(dense, tmp_path, export, 
 
 
 def test_progress_moves_within_a_layer(dense, tmp_path, export, monkeypatch):
-    steps, progress_bar = [], run.progress_bar
+    steps, progress_bar = [], layers.progress_bar
 
     def watched(*arguments, **options):
         bar = progress_bar(*arguments, **options)
         bar.update = lambda count: steps.append(count / bar.total)
         return bar
 
-    monkeypatch.setattr(run, "progress_bar", watched)
+    monkeypatch.setattr(layers, "progress_bar", watched)
     export(dense, tmp_path / "out")
     assert len(steps) == 3 * 4 and sum(steps) == pytest.approx(1)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from vllm_mixedq.numerics.gptq.fisher import RowBlock, row_blocks
+from vllm_mixedq.numerics.gptq.fisher import RowBlock, num_turns, row_blocks
 from vllm_mixedq.numerics.gptq.hessian import FactoredHessian
 from vllm_mixedq.numerics.gptq.solver import Search, gptq
 from vllm_mixedq.numerics.weights import QuantizedWeight, dequantize
@@ -55,7 +55,8 @@ class GroupRounder:
             return ()
         bands = [band for name in names for band in self.gradients.bands[name]]
         if all(band.is_usable for band in bands):
-            return row_blocks(bands, self._effort.num_row_blocks)
+            count = max(num_turns(len(band.gram), band.num_tokens, self._effort.num_row_blocks) for band in bands)
+            return row_blocks(bands, count) if count > 1 else ()
         self.done.note(Trouble.NO_FISHER, group)
         return ()
 

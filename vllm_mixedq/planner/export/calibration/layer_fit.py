@@ -8,7 +8,7 @@ For each unit the batches run as far as that unit and no further, so only one ba
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from vllm_mixedq.planner.export.calibration.expert_fit import ExpertFit
 from vllm_mixedq.planner.export.calibration.folding import fold_into
 from vllm_mixedq.planner.export.calibration.group_rounding import GroupRounder
 from vllm_mixedq.planner.export.calibration.reference import Aim, Reference
+from vllm_mixedq.planner.export.calibration.replay import Replay
 from vllm_mixedq.planner.export.calibration.statistics import InputSums
 from vllm_mixedq.planner.export.calibration.tracing import experts_of, watching_stream
 from vllm_mixedq.planner.export.rounding import InputGroup, groups_of, to_round
@@ -49,18 +50,23 @@ class LayerFit:
     ) -> None:
         self._rounder, self._model, self._plans = rounder, rounder.model, rounder.plans
         self._layer_idx, self._batches, self._reference, self._sources = layer_idx, batches, reference, fold_sources
-        self._expert_outputs: dict[Experts, Sequence[Tensor]] = {}
+        self._replay = Replay(self._model.layers[layer_idx], layer_idx, batches)
+        self._pending: set[Matrix] = set()
 
     def run(self) -> None:
         fitted = self._prepare()
         experts = experts_of(self._model, self._layer_idx)
-        for unit in (unit for unit in self._reference.order if unit in fitted):
+        order = [unit for unit in self._reference.order if unit in fitted]
+        self._pending = {matrix for unit in order for matrix in unit.matrices}
+        for unit in order:
             if not unit.num_experts:
                 self._fit_linear(unit)
             elif module := next((module for module, sides in experts.items() if unit in sides), None):
                 self._fit_experts(module, experts.pop(module))
-        for number in self._batch_numbers():
-            self._batches[number] = after = self._model.advance(self._layer_idx, self._batches[number])
+            self._pending.difference_update(unit.matrices)
+        for number, batch in enumerate(self._batches):
+            with self._replay.running(number, (), []):
+                self._batches[number] = after = self._model.advance(self._layer_idx, batch)
             require_finite_states(self._model, after.hidden, f"the quantized decoder layer {self._layer_idx}")
 
     def _prepare(self) -> set[Unit]:
@@ -79,22 +85,11 @@ class LayerFit:
                     self._rounder.round_plainly(group)
         return fitted
 
-    def _batch_numbers(self) -> Iterator[int]:
-        """Yield each batch's number, with the experts that are done set to repeat their output for it."""
-        try:
-            for number in range(len(self._batches)):
-                for module, outputs in self._expert_outputs.items():
-                    module.known_output = outputs[number]
-                yield number
-        finally:
-            for module in self._expert_outputs:
-                module.known_output = None
-
     def _run_until(self, modules: Sequence[nn.Module], visit: Callable[..., None]) -> None:
         """Run each batch to the first of these modules, and call `visit(batch number, stream, module, *its input)`."""
         layer = self._model.layers[self._layer_idx]
-        for number in self._batch_numbers():
-            batch, states, calls = self._batches[number], list[Tensor](), list[Any]()
+        for number, batch in enumerate(self._batches):
+            states, calls = list[Tensor](), list[Any]()
 
             def stop(*call: Any, calls: list[Any] = calls) -> None:
                 calls.extend(call)
@@ -103,7 +98,7 @@ class LayerFit:
             with contextlib.ExitStack() as hooks, watching_stream(layer, batch.hidden, states):
                 for module in modules:
                     hooks.enter_context(module.register_forward_pre_hook(stop, with_kwargs=True))
-                with contextlib.suppress(_Reached):
+                with self._replay.running(number, self._pending, states), contextlib.suppress(_Reached):
                     self._model.advance(self._layer_idx, batch)
             if calls:
                 visit(number, states, calls[0], *calls[1], **calls[2])
@@ -112,7 +107,7 @@ class LayerFit:
         fit = ExpertFit(self._rounder, self._reference, module, sides)
         self._run_until([module], fit.add)
         if outputs := fit.run():
-            self._expert_outputs[module] = outputs
+            self._replay.expert_outputs[module] = outputs
 
     def _fit_linear(self, unit: Unit) -> None:
         rounder, group = self._rounder, to_round(unit.matrices, self._plans)

@@ -1,5 +1,6 @@
 """Kinds of work, and how long each takes on this device. Each is timed once in a process, on a small example."""
 
+import contextlib
 import enum
 import functools
 import hashlib
@@ -16,6 +17,7 @@ from vllm_mixedq.numerics.gptq.solver import gptq
 from vllm_mixedq.numerics.weights import dequantize
 from vllm_mixedq.planner.model.costs.shapes import LayerShape
 from vllm_mixedq.planner.model.packed import pack
+from vllm_mixedq.planner.model.precision import fast_dtype, fast_matmuls
 from vllm_mixedq.schemes.elements import INT4, Scale
 from vllm_mixedq.schemes.schema import WeightScheme
 
@@ -47,10 +49,11 @@ class Step(enum.Enum):
 
 
 class Work(defaultdict[Step, float]):
-    """The amount of each kind of work."""
+    """The amount of each kind of work. `is_quick` says that it runs under `Model.multiplying_quickly`."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_quick: bool = False) -> None:
         super().__init__(float)
+        self._is_quick = is_quick
 
     def add_loading(self, layer: LayerShape, *, times: int = 1, from_disk: int = 1) -> None:
         """Add the work of loading a layer so many `times`, of which some are `from_disk`."""
@@ -75,8 +78,11 @@ class Work(defaultdict[Step, float]):
 
     def seconds(self, device: torch.device, dtype: torch.dtype) -> float:
         """Return how long it takes on a device that does nothing else, for a model in `dtype`."""
+        dtype = fast_dtype(device) if self._is_quick and dtype == torch.float32 else dtype
+        amounts = ((*_timed_as(step, dtype), amount) for step, amount in self.items() if amount)
         return sum(
-            amount * _seconds_for_one(*_timed_as(step, dtype), device) for step, amount in self.items() if amount
+            amount * _seconds_for_one(step, its_dtype, device, self._is_quick and step is Step.MATMUL)
+            for step, its_dtype, amount in amounts
         )
 
 
@@ -88,7 +94,7 @@ def _timed_as(step: Step, dtype: torch.dtype) -> tuple[Step, torch.dtype]:
 
 @functools.cache
 @torch.no_grad()
-def _seconds_for_one(step: Step, dtype: torch.dtype, device: torch.device) -> float:
+def _seconds_for_one(step: Step, dtype: torch.dtype, device: torch.device, is_quick: bool) -> float:
     if step is Step.DISK:
         return 1 / DISK_BYTES_PER_SECOND
     run, amount = _example(step, dtype, device)
@@ -97,7 +103,8 @@ def _seconds_for_one(step: Step, dtype: torch.dtype, device: torch.device) -> fl
     best = math.inf
     for _ in range(2):
         start = clock()
-        run()
+        with fast_matmuls() if is_quick else contextlib.nullcontext():
+            run()
         if device.type != "cpu":
             torch.accelerator.synchronize(device)
         best = min(best, clock() - start)
