@@ -16,7 +16,7 @@ from vllm_mixedq.numerics.gptq.hessian import FactoredHessian
 from vllm_mixedq.numerics.weights import in_groups, slabs
 
 _COLUMNS_PER_PANEL = 64
-_COLUMNS_PER_STRIP = 16
+_COLUMNS_PER_STRIP = 8
 _STATIC_CANDIDATES = 14
 
 _ColumnScales = tuple[Tensor, Tensor | None, Tensor]

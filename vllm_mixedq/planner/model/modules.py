@@ -10,6 +10,7 @@ from torch.nn.functional import linear
 
 from vllm_mixedq.numerics.hadamard import rotate
 from vllm_mixedq.numerics.inputs import rounded_input
+from vllm_mixedq.planner.model.precision import padded_tokens
 from vllm_mixedq.schemes.schema import ActivationScheme
 
 
@@ -73,7 +74,7 @@ class Matrix(nn.Module):
     def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if self.matmul_dtype is None:
             return linear(x, weight, bias)
-        y = linear(x.to(self.matmul_dtype), weight.to(self.matmul_dtype)).to(x.dtype)
+        y = linear(padded_tokens(x.to(self.matmul_dtype)), weight.to(self.matmul_dtype))[: len(x)].to(x.dtype)
         return y if bias is None else y + bias
 
     def extra_repr(self) -> str:

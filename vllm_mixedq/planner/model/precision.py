@@ -3,6 +3,8 @@
 from contextlib import AbstractContextManager
 
 import torch
+from torch import Tensor
+from torch.nn.functional import pad
 
 from vllm_mixedq.numerics.matmuls import matmul_precision
 
@@ -22,3 +24,12 @@ def fast_matmuls() -> AbstractContextManager[None]:
     On a CPU this also takes them from MKL to oneDNN, which is twice as fast on AMD's.
     """
     return matmul_precision("medium")
+
+
+def padded_tokens(x: Tensor) -> Tensor:
+    """Return `[tokens, ...]` values with zeros after them, so that on a CPU few numbers of tokens occur.
+
+    oneDNN compiles and keeps most of a megabyte for each shape, and each expert gets another number of tokens.
+    """
+    extra = -len(x) % (1 << max(4, len(x).bit_length() - 4))
+    return pad(x, (0, 0, 0, extra)) if extra and x.is_cpu and x.ndim == 2 else x

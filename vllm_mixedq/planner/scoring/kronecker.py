@@ -2,7 +2,8 @@
 
 With error feedback, what is left of a weight's rounding error is independent from column to column. Its cost is then
 a factor for its row, from the Fisher matrix of the output, times one for its column, from the Hessian of the input.
-Both are damped, weighted and factored as `quantize` does it.
+Both are damped, weighted and factored as `quantize` does it. Two things are left out, which about cancel: the refit
+undoes part of each error, and feedback gains less on other text than on that which it was fitted to.
 """
 
 from collections.abc import Mapping, Sequence
@@ -29,9 +30,6 @@ FACTORED_EXPERTS = 3
 
 _NUM_CANDIDATES = 6
 _RANGE_WIDTH = 32
-# What the rest of the rounding leaves of the KL: the refit, which undoes part of each error, and the searches.
-# It is fitted to SmolLM2 at the default effort, on held-out text of the calibration's kind.
-_REST_OF_THE_ROUNDING = 1.0
 # By bits. Feedback spreads the values, and a grid with few levels then clips more of them.
 _FEEDBACK_CLIPPING = {2: 1.2, 3: 1.06}
 
@@ -57,7 +55,7 @@ def gptq_damage(
     ratios: dict[Matrix, Tensor] = {}
     for pool in [list(costs)] if unit.num_experts else [[matrix] for matrix in costs]:
         ratios |= dict.fromkeys(pool, _ratios(pool, costs, proxies, schemes))
-    factor = _REST_OF_THE_ROUNDING / (2 * size.num_samples * (size.seq_length - 1))
+    factor = 1 / (2 * size.num_samples * (size.seq_length - 1))
     damage = torch.cat(
         [
             (factor * ratios[m][:, None] * proxies[m]).cpu() if m in costs else torch.zeros(len(schemes), m.rows)

@@ -16,6 +16,7 @@ from vllm_mixedq.planner.export.calibration.reference import Reference
 from vllm_mixedq.planner.export.calibration.statistics import InputSums
 from vllm_mixedq.planner.export.rounding import InputGroup, to_round
 from vllm_mixedq.planner.model.modules import Experts, Routing
+from vllm_mixedq.planner.model.precision import padded_tokens
 from vllm_mixedq.planner.model.units import Unit
 
 # An expert's Hessian is given the layer's as if from this many tokens for each column, which steadies a rare one's.
@@ -107,7 +108,7 @@ class ExpertFit:
                 weight = weight if change is None else weight.add_(change)
                 rounder.round((matrix,), weight, hessian, factored=factored, turns=turns)
             if error is not None:
-                error.index_add_(0, rows, x @ (before.float() - matrix.weight.float()).T)
+                error.index_add_(0, rows, (padded_tokens(x) @ (before.float() - matrix.weight.float()).T)[: len(x)])
 
 
 def _normalized(weights: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from vllm_mixedq.numerics.gptq.hessian import FactoredHessian, damped, hessian_of
+from vllm_mixedq.planner.model.precision import padded_tokens
 
 
 class InputSums:
@@ -16,12 +17,13 @@ class InputSums:
 
     def add(self, x: Tensor, shares: Tensor, error: Tensor | None = None) -> None:
         """Add `[tokens, K]` inputs and `[tokens, N]` errors, each token scaled by its share."""
-        x = x * shares
-        self.hessian += hessian_of(x)
         self.num_tokens += len(x)
+        x = padded_tokens(x * shares)
+        self.hessian += hessian_of(x)
         if error is not None and len(x) > 1:
+            error = padded_tokens(error * shares)
             self._crosses = self._crosses or [x.new_zeros(error.shape[1], x.shape[1]) for _ in range(2)]
-            for cross, its_error, its_x in zip(self._crosses, (error * shares).chunk(2), x.chunk(2), strict=True):
+            for cross, its_error, its_x in zip(self._crosses, error.chunk(2), x.chunk(2), strict=True):
                 cross.addmm_(its_error.T, its_x)
 
     @property
