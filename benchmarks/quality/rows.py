@@ -46,9 +46,14 @@ def _release() -> list[Row]:
 
 
 def _experts() -> list[Row]:
+    tools = (
+        ("", "mixedq", "mixedq", ()),
+        ("fast-", "mixedq --effort fast", "mixedq", ("--effort", "fast")),
+        ("release-", "the release", "release", ()),
+    )
     return [
-        Row(f"{prefix}moe-{b}", label, tool, b, is_moe=True, kinds=("prose", "code", "chat"))
-        for prefix, label, tool in (("", "mixedq", "mixedq"), ("release-", "the release", "release"))
+        Row(f"{prefix}moe-{b}", label, tool, b, flags, is_moe=True, kinds=("prose", "code", "chat"))
+        for prefix, label, tool, flags in tools
         for b in (4.25, 3.25)
     ]
 
