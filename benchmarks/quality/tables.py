@@ -20,8 +20,7 @@ RATIO_TARGETS = [
     ("own-4.25", "llama-IQ4_XS", 1.0),
     ("own-fold-4.25", "release-own-4.25", 0.65),
     ("own-fold-4.25", "llama-IQ4_XS", 1.0),
-    ("moe-3.25", "release-moe-3.25", 0.6),
-    ("moe-4.25", "release-moe-4.25", 0.6),
+    *((f"{effort}moe-{bits}", f"release-moe-{bits}", 0.6) for effort in ("", "fast-") for bits in (3.25, 4.25)),
 ]
 PREDICTION_TARGET = 0.2
 

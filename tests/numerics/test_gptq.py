@@ -90,7 +90,10 @@ def test_degenerate_inputs_and_zero_groups_do_no_harm(name, inputs):
     weight[0], weight[:, :32] = 0, 0
     x[0, 40:44] = 1e6
     x = {"zero": x * 0, "one token": x[1:2], "huge twins": x}[inputs]
-    result = dequantize(gptq(weight, parse_weight(name), damped_hessian_of(x), search=THOROUGH, signed_scales=True))
+    # The row of zeros goes first, so the others take up its error.
+    turns = turns_for(torch.randn(512, 40, generator=torch.Generator().manual_seed(0)) * torch.linspace(9, 1, 40), 2)
+    options = {"search": THOROUGH, "turns": turns, "signed_scales": True}
+    result = dequantize(gptq(weight, parse_weight(name), damped_hessian_of(x) / 100, **options))
     assert result[0].abs().max() < 1e-30 and (result - weight).norm() < 0.3 * weight.norm()
 
 

@@ -42,12 +42,13 @@ def _refit_scales(levels: Tensor, steps: Tensor, pull: Tensor, grid: Grid, hessi
 
 
 def _move_codes(levels: Tensor, scales: Scales, pull: Tensor, grid: Grid, hessian: Tensor, count: int) -> None:
-    reach = scales.reciprocals().div_(hessian.diagonal())
+    # A group of zeros has the smallest scale, and its codes stay.
+    reach = scales.reciprocals().div_(hessian.diagonal()).nan_to_num_(0, 0, 0)
     costs = scales.steps.square().mul_(hessian.diagonal())
     for _ in range(count):
         wanted = pull * reach
         moves = grid.nearest(levels + wanted, scales.zeros).sub_(levels)
         gains, columns = wanted.mul_(2).sub_(moves).mul_(moves).mul_(costs).max(1, keepdim=True)
-        move = moves.gather(1, columns).mul_(gains > 0)
+        move = moves.gather(1, columns).where(gains > 0, 0)
         levels.scatter_add_(1, columns, move)
         pull.addcmul_(hessian[columns[:, 0]], move * scales.steps.gather(1, columns), value=-1)

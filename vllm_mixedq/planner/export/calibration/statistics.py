@@ -6,6 +6,8 @@ from torch import Tensor
 from vllm_mixedq.numerics.gptq.hessian import FactoredHessian, damped, hessian_of
 from vllm_mixedq.planner.model.precision import padded_tokens
 
+_LARGEST = 1e30
+
 
 class InputSums:
     """The Hessian of a group's input, and its products with an error that a refit is to remove."""
@@ -28,7 +30,9 @@ class InputSums:
 
     @property
     def is_finite(self) -> bool:
-        return all(bool(values.isfinite().all()) for values in (self.hessian, *self._crosses))
+        """Whether the sums are finite, with room for the products that GPTQ takes of them."""
+        bounds = (torch.stack(values.aminmax()) for values in (self.hessian, *self._crosses))
+        return all(bool((own.abs() < _LARGEST).all()) for own in bounds)
 
     @property
     def is_singular(self) -> bool:
