@@ -44,8 +44,8 @@ def test_a_plan_that_has_gptq_only_in_a_comment_is_warned_of(dense, tmp_path):
 
 
 def test_warnings_about_rules_come_before_the_work_and_once(dense, tmp_path, monkeypatch):
-    said, write_layers = [], run._write_layers
-    monkeypatch.setattr(run, "_write_layers", lambda *a, **k: (said.append("work"), write_layers(*a, **k)))
+    said, write_layers = [], run.write_layers
+    monkeypatch.setattr(run, "write_layers", lambda *a, **k: (said.append("work"), write_layers(*a, **k)))
     quantize(dense, {"weight": "int4_g32", "ignore": ["atention"]}, tmp_path / "out", say=said.append)
     assert ["matches no layer" in line for line in said] == [True] + [False] * (len(said) - 1) and said[-1] == "work"
 
