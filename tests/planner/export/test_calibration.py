@@ -7,10 +7,12 @@ from safetensors.torch import load_file
 from tests.planner.export.test_export import distance, held_out_error
 from tests.support.mixedq import edited_copy
 from tests.support.models import write_model
-from vllm_mixedq import quantize
+from tests.support.popular import write_popular
+from vllm_mixedq import plan, quantize
 from vllm_mixedq.errors import MixedqError
 from vllm_mixedq.planner.export.calibration import expert_fit
 from vllm_mixedq.planner.export.calibration.statistics import InputSums
+from vllm_mixedq.planner.model.forward import start_batches
 from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.planner.scoring.gradients import GradientSweep
 
@@ -63,14 +65,39 @@ def test_a_layer_whose_input_and_gradients_are_zero(small, text, tmp_path):
     assert any("the Fisher matrix of" in text for text in export.warnings)
 
 
-def test_a_hessian_that_overflows(small, text, tmp_path):
+@pytest.mark.parametrize("exponent", [66, 70])
+def test_a_hessian_that_overflows(small, text, tmp_path, exponent):
     def rescale(tensors):
-        tensors["model.layers.1.mlp.up_proj.weight"].mul_(2.0**70)
-        tensors["model.layers.1.mlp.down_proj.weight"].mul_(2.0**-70)
+        tensors["model.layers.1.mlp.up_proj.weight"].mul_(2.0**exponent)
+        tensors["model.layers.1.mlp.down_proj.weight"].mul_(2.0**-exponent)
 
     source = edited_copy(small, tmp_path / "source", rescale)
     export = quantize(source, RECIPE, tmp_path / "out", data=text, windows=8, length=64)
     assert_no_worse_than_nearest(source, export, "is not finite, so")
+    planned = plan(
+        source, bits=7.8, menu="int4_g32,int8_g32", rounding="gptq", data=text, windows=2, length=32, measure=False
+    )
+    assert planned.schemes["model.layers.1.mlp.down_proj"] == "int8_g32" and planned.warnings
+
+
+def test_the_callers_modes_are_left_as_they_were(small, text, tmp_path):
+    options = {"data": text, "windows": 2, "length": 32}
+    usual = quantize(small, RECIPE, tmp_path / "usual", **options)
+    before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "tf32"
+    try:
+        with torch.inference_mode():
+            other = quantize(small, RECIPE, tmp_path / "other", **options)
+        assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before
+    assert (usual.folder / "model.safetensors").read_bytes() == (other.folder / "model.safetensors").read_bytes()
+
+
+def test_batches_share_their_masks(tmp_path):
+    model = Model(write_popular(tmp_path, "gpt_oss"))
+    first, second, shorter = start_batches(model, torch.arange(40).view(5, 8), 16)
+    masks = [batch.calls[0][1]["attention_mask"] for batch in (first, second, shorter)]
+    assert masks[0] is masks[1] and len(masks[2]) == 1
 
 
 def test_gradients_that_are_not_finite(small, text, tmp_path, monkeypatch):

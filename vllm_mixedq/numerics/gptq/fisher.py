@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_mixedq.numerics.gptq.hessian import FactoredHessian, hessian_of
+from vllm_mixedq.numerics.gptq.hessian import FactoredHessian, hessian_of, is_in_range
 from vllm_mixedq.schemes.schema import ceil_div
 
 MAX_BAND_ROWS = 2048
@@ -59,7 +59,7 @@ class FisherBand(NamedTuple):
 
     @property
     def is_usable(self) -> bool:
-        return bool(self.gram.isfinite().all() and self.gram.diagonal().median() > 0)
+        return is_in_range(self.gram) and bool(self.gram.diagonal().median() > _TINY)
 
     def ridge(self) -> Tensor:
         """Return what is added to the diagonal. It grows where there are few tokens for each row."""

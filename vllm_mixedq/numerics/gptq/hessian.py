@@ -8,7 +8,13 @@ from vllm_mixedq.numerics.weights import in_groups
 
 _COLUMNS_PER_BAND = 32
 _HESSIAN_PANELS = 4
+_LARGEST = 1e30
 _MAX_TOKEN_NORM_RATIO = 8
+
+
+def is_in_range(sums: Tensor) -> bool:
+    """Say whether sums are finite, with room for the products that GPTQ takes of them."""
+    return bool((torch.stack(sums.aminmax()).abs() < _LARGEST).all())
 
 
 def token_weights(x: Tensor) -> Tensor:
@@ -39,7 +45,7 @@ def damped(hessian: Tensor, num_tokens: int) -> Tensor:
     It follows the median diagonal entry. The usual mean is set by outliers, which can be a million times as large.
     """
     diagonal = hessian.diagonal()
-    live = diagonal[diagonal > 0]
+    live = diagonal[diagonal > 1 / _LARGEST]
     typical = live.median() if len(live) else 1.0
     ridge = typical * (0.1 + 2 * len(diagonal) / max(1, num_tokens))
     result = hessian.clone()

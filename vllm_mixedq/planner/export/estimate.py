@@ -7,6 +7,7 @@ from typing import NamedTuple
 from vllm_mixedq.planner.data.sample_size import SampleSize
 from vllm_mixedq.planner.data.sources import DataSource
 from vllm_mixedq.planner.data.text_cost import TextCost, run_estimate, text_cost
+from vllm_mixedq.planner.export.calibration.calibrator import needs_gradients
 from vllm_mixedq.planner.export.calibration.estimate import CalibrationCost
 from vllm_mixedq.planner.export.effort import Effort
 from vllm_mixedq.planner.export.folder.resume import JOINED_BYTES, SHARD_BYTES
@@ -46,7 +47,8 @@ def estimate_quantize(
     shape, is_fitted = ModelShape(model), bool(gptq_matrices)
     work, cost = Work(is_quick=is_fitted), CalibrationCost(model, shape, size, effort if is_fitted else None)
     streams = cost.stream_bytes * is_calibrated
-    cost.add_sweep(work)
+    if any(needs_gradients(unit, effort) for unit in model.units if not gptq_matrices.isdisjoint(unit.matrices)):
+        cost.add_sweep(work)
     copied = _copied_sizes(model, plans)
     # Each step's bytes on the device as it computes, and as it writes, when the host holds some more.
     steps: list[tuple[int, int, int]] = []

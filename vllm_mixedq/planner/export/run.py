@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, get_args
 
+import torch
 from torch import Tensor
 
 from vllm_mixedq import __version__
@@ -64,6 +65,8 @@ class Export:
     """The time and memory that the run was expected to take."""
 
 
+# GPTQ needs gradients, whatever mode the caller is in.
+@torch.inference_mode(False)
 def quantize(
     model: str | os.PathLike[str],
     recipe: RecipeSource,

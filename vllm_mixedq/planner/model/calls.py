@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from vllm_mixedq.errors import MixedqError
 from vllm_mixedq.utils.formatting import cause_of
@@ -39,6 +39,19 @@ class SampleBatch:
     calls: list[Call | None]
     """What else the model passes to each layer. It is None for a layer that text does not pass through."""
     state: State = field(default_factory=dict)
+
+    def sharing_with(self, other: "SampleBatch") -> "SampleBatch":
+        """Return the batch with the other's tensors in place of its equal ones. A mask can outweigh the stream."""
+        shared: dict[tuple[int, int], Tensor] = {}
+
+        def choose(own: Any, others: Any) -> Any:
+            if not (isinstance(own, Tensor) and isinstance(others, Tensor)):
+                return own
+            if (pair := (id(own), id(others))) not in shared:
+                shared[pair] = others if own.dtype == others.dtype and own.equal(others) else own
+            return shared[pair]
+
+        return replace(self, calls=tree_map(choose, self.calls, other.calls))
 
     def shares_a_mapping(self, layer_idx: int) -> bool:
         """Say whether a layer is passed a mapping that it may write to, for later layers."""

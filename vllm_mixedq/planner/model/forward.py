@@ -18,10 +18,12 @@ class NonFiniteError(CheckpointError):
     """Activations or gradients hold NaN or infinity."""
 
 
-def start_batches(model: Model, tokens: Tensor) -> list[SampleBatch]:
+def start_batches(model: Model, tokens: Tensor, tokens_per_batch: int = 0) -> list[SampleBatch]:
     """Embed `[samples, tokens]` ids, in batches that are ready for the first decoder layer."""
+    first, *others = tokens.split(max(1, (tokens_per_batch or TOKENS_PER_BATCH) // tokens.shape[1]))
     with model.loaded(None):
-        return [model.start(part) for part in tokens.split(max(1, TOKENS_PER_BATCH // tokens.shape[1]))]
+        batch = model.start(first)
+        return [batch, *(model.start(part).sharing_with(batch) for part in others)]
 
 
 def require_finite_states(model: Model, values: Tensor, where: str) -> None:

@@ -15,7 +15,7 @@ from torch.linalg import solve_triangular
 
 from vllm_mixedq.numerics.gptq import fisher
 from vllm_mixedq.numerics.gptq.grid import Grid
-from vllm_mixedq.numerics.gptq.hessian import FactoredHessian, damped, hessian_of, token_weights
+from vllm_mixedq.numerics.gptq.hessian import FactoredHessian, damped, hessian_of, is_in_range, token_weights
 from vllm_mixedq.numerics.weights import in_groups
 from vllm_mixedq.planner.data.sample_size import SampleSize
 from vllm_mixedq.planner.model.modules import Matrix
@@ -63,6 +63,8 @@ def gptq_damage(
         ],
         1,
     )
+    # A unit that overflows scores zero, as one that no gradient reaches does. It gets the most bits, with a warning.
+    damage = damage if damage.isfinite().all() else torch.zeros_like(damage)
     return dict(zip(schemes, damage, strict=True))
 
 
@@ -72,7 +74,10 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
 
 def _after_feedback(x: Tensor, shares: Tensor) -> Tensor:
     """Return `[tokens, K]` squares of what each column's rounding error multiplies once GPTQ has passed it on."""
-    factored = FactoredHessian(damped(hessian_of(x * shares), len(x)))
+    if not is_in_range(hessian := hessian_of(x * shares)):
+        return x.square()
+    factored = FactoredHessian(damped(hessian, len(x)))
+    del hessian
     feedback = solve_triangular(factored.cholesky, factored.cholesky.diagonal().diag(), upper=True, left=False)
     back = factored.order.argsort()
     return (x @ feedback[back][:, back].T).square_()
@@ -132,7 +137,7 @@ def _ratios(
 ) -> Tensor:
     """Return each scheme's loss over the proxy, as the mean over rows that are drawn in proportion to the proxy."""
     totals = torch.cat([proxies[matrix] for matrix in pool]).double().cpu().cumsum(0)
-    if not totals[-1] > 0:
+    if not 0 < totals[-1] < torch.inf:
         return torch.zeros(len(schemes), device=pool[0].weight.device)
     count = ROWS_PER_MATRIX * min(3, len(pool))
     drawn = torch.searchsorted(totals, (torch.arange(count) + 0.5) / count * totals[-1]).tolist()

@@ -18,15 +18,28 @@ from vllm_mixedq.planner.export.calibration.static_scales import add_static_scal
 from vllm_mixedq.planner.export.effort import Effort
 from vllm_mixedq.planner.export.rounding import RoundedLayer
 from vllm_mixedq.planner.model import memory
+from vllm_mixedq.planner.model.forward import start_batches
 from vllm_mixedq.planner.model.layerwise import Model
-from vllm_mixedq.planner.model.units import MatrixPlans
+from vllm_mixedq.planner.model.modules import PresortedExperts
+from vllm_mixedq.planner.model.units import MatrixPlans, Unit
+from vllm_mixedq.schemes.schema import ceil_div
 
 _PROBE_TOKENS = 8
 
 
-def samples_per_batch(seq_length: int, device: torch.device) -> int:
-    """Return how many samples run together. A CPU gains from activations that fit its cache."""
-    return max(1, (2048 if device.type == "cpu" else 8192) // seq_length)
+def tokens_per_batch(model: Model) -> int:
+    """Return about how many tokens run together. A CPU gains from activations that fit its cache."""
+    return max(1, (2048 if model.device.type == "cpu" else 8192) // ceil_div(copies_of_a_token(model), 4))
+
+
+def copies_of_a_token(model: Model) -> int:
+    """Return how many copies of the stream a layer makes for its experts."""
+    return max((len(m.matrices) for m in model.layers.modules() if isinstance(m, PresortedExperts)), default=1)
+
+
+def needs_gradients(unit: Unit, effort: Effort) -> bool:
+    """Experts take nothing from the gradients but their down projections' Fisher matrix."""
+    return not unit.num_experts or effort.num_row_blocks > 1
 
 
 def num_gradient_samples(effort: Effort, num_samples: int, seq_length: int) -> int:
@@ -59,11 +72,12 @@ class Calibrator:
         # The first samples are the ones with gradients, and must come from all over the text.
         tokens = tokens[torch.randperm(len(tokens), generator=torch.Generator().manual_seed(0))]
         with_gradients = tokens[: num_gradient_samples(self._effort, *tokens.shape)]
+        units = {unit for unit in self._fitted if needs_gradients(unit, self._effort)}
         with_fisher = self._effort.num_row_blocks > 1
-        self._gradients = GradientFiles(model, self._fitted, with_gradients, scratch, with_fisher=with_fisher)
+        self._gradients = GradientFiles(model, units, with_gradients, scratch, with_fisher=with_fisher)
         with model.loaded(None):
-            parts = tokens.split(samples_per_batch(tokens.shape[1], model.device))
-            reference, probe = [model.start(part) for part in parts], [model.start(tokens[:1, :_PROBE_TOKENS])]
+            reference = start_batches(model, tokens, tokens_per_batch(model))
+            probe = [model.start(tokens[:1, :_PROBE_TOKENS])]
         self._batches = {"reference": reference, "probe": probe, "quantized": list(reference) if self._fitted else []}
 
     def state(self) -> dict[str, Any]:

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 from vllm_mixedq.numerics.gptq.fisher import MAX_BAND_ROWS, num_turns
 from vllm_mixedq.planner.data.sample_size import SampleSize
-from vllm_mixedq.planner.export.calibration.calibrator import num_gradient_samples, samples_per_batch
+from vllm_mixedq.planner.export.calibration.calibrator import copies_of_a_token, num_gradient_samples, tokens_per_batch
+from vllm_mixedq.planner.export.calibration.expert_fit import TOKENS_AT_ONCE
 from vllm_mixedq.planner.export.effort import Effort
 from vllm_mixedq.planner.model import memory
 from vllm_mixedq.planner.model.costs.shapes import LayerShape, ModelShape, UnitShape
@@ -17,6 +18,7 @@ from vllm_mixedq.schemes.schema import ceil_div
 Fitted = Mapping[UnitShape, float]
 """A layer's units that GPTQ rounds, each with the number of its groups."""
 
+_NUM_STREAMS_NAMES = ("altup_num_inputs", "hc_mult")
 # The allocator cannot reuse all that is freed.
 _FRAGMENTATION = 1.15
 # The passes over each weight for one candidate scale, and for one round of descent. They run in the cache, at about
@@ -30,10 +32,14 @@ class CalibrationCost:
     def __init__(self, model: Model, shape: ModelShape, size: SampleSize, effort: Effort | None) -> None:
         self._model, self._shape, self._length, self._effort = model, shape, size.seq_length, effort
         self._num_tokens = size.num_samples * size.seq_length
-        self._batch_tokens = min(size.num_samples, samples_per_batch(size.seq_length, model.device)) * size.seq_length
+        self._batch_tokens = min(size.num_samples, max(1, tokens_per_batch(model) // size.seq_length)) * size.seq_length
+        self._copies = copies_of_a_token(model)
         self._gradient_tokens = num_gradient_samples(effort, *size) * size.seq_length if effort else 0
         self._narrow = fast_dtype(model.device).itemsize if effort else 4
-        self.stream_bytes = 4 * self._num_tokens * shape.hidden_size * (2 if effort else 1)
+        # Some models carry several streams, and some look up an input for each layer before the first one runs.
+        self._width = shape.hidden_size * max(getattr(model.config, name, None) or 1 for name in _NUM_STREAMS_NAMES)
+        per_layer = len(shape.layers) * (getattr(model.config, "hidden_size_per_layer_input", None) or 0)
+        self.stream_bytes = 4 * self._num_tokens * (self._width * (2 if effort else 1) + per_layer)
         """The hidden states of the unquantized model and of the quantized one, which are always held."""
 
     def add_sweep(self, work: Work) -> None:
@@ -56,14 +62,15 @@ class CalibrationCost:
         needs = memory.memory_needs(self._model, batch, seq_length=self._length, shape=shape)
         grams = max(sum(map(self._fisher_values, layer.units)) for layer in shape.layers)
         spared = min(layer.loaded_bytes(4) - self._loaded_bytes(layer) for layer in shape.layers)
-        streams = self.stream_bytes // 2 + 4 * 4 * (self._gradient_tokens - batch) * shape.hidden_size
+        streams = self.stream_bytes // 2 + 4 * 4 * (self._gradient_tokens - batch) * self._width
+        streams += 4 * 5 * batch * (self._copies - 1) * shape.hidden_size
         return streams + max(needs.one_layer - spared + 6 * grams, needs.outside)
 
     def scratch_bytes(self) -> int:
         """Return the most that the run keeps on disk beside the export."""
         layers = self._shape.layers
         fisher = 2 * sum(self._fisher_values(unit) for layer in layers for unit in layer.units)
-        inputs = 4 * self._gradient_tokens * self._shape.hidden_size * len(layers)
+        inputs = 4 * self._gradient_tokens * self._width * len(layers)
         return fisher + max(inputs, 2 * self.stream_bytes)
 
     def add_layer(self, work: Work, layer: LayerShape, fitted: Fitted) -> None:
@@ -104,7 +111,7 @@ class CalibrationCost:
         fisher = 2 * sum(map(self._fisher_values, fitted))
         dense = [unit for unit in layer.units if unit.num_groups == 1]
         widest = max((unit.rows * unit.groups_per_token / unit.num_groups for unit in layer.units), default=0)
-        traced = sum(unit.cols for unit in dense) + 8 * self._shape.hidden_size
+        traced = sum(unit.cols for unit in dense) + 8 * self._width + 3 * (self._copies - 1) * self._shape.hidden_size
         running = 4 * self._batch_tokens * (traced + max(1.5 * widest, layer.mixer.working_values(self._length)))
         working = max([running, *(self._fitting_bytes(unit, layer, running) for unit in fitted)])
         return self._loaded_bytes(layer) + targets + replayed + fisher + int(_FRAGMENTATION * working)
@@ -117,11 +124,14 @@ class CalibrationCost:
             return max(summing, rounding + 6 * self._fisher_values(unit))
         inner = min(other.cols for other in layer.units if other.num_groups > 1 and _is_down(other))
         held = self._shape.hidden_size * (self._narrow + 8) + self._narrow * unit.groups_per_token * inner
-        own = 4 * 3 * (unit.rows + unit.cols) * unit.groups_per_token / unit.num_groups
-        return self._num_tokens * (held + own) + rounding
+        return (
+            self._num_tokens * held + min(self._num_tokens, TOKENS_AT_ONCE) * 4 * 3 * (unit.rows + unit.cols) + rounding
+        )
 
     def _target_width(self, unit: UnitShape) -> int:
-        return self._shape.hidden_size if unit.num_groups > 1 else min(unit.rows, unit.cols)
+        if unit.num_groups > 1:
+            return self._shape.hidden_size
+        return min(unit.rows, unit.cols) if unit.group_size == 1 else unit.cols
 
     def _loaded_bytes(self, layer: LayerShape) -> int:
         experts = sum(unit.num_weights for unit in layer.units if unit.num_groups > 1)

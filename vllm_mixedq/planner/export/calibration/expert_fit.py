@@ -5,6 +5,7 @@ add up, so each down projection is refitted to the error that is left, which has
 """
 
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from vllm_mixedq.planner.model.units import Unit
 
 # An expert's Hessian is given the layer's as if from this many tokens for each column, which steadies a rare one's.
 _PRIOR_TOKENS = 0.5
-_TOKENS_AT_ONCE = 8192
+TOKENS_AT_ONCE = 8192
 
 
 class ExpertFit:
@@ -64,51 +65,61 @@ class ExpertFit:
     def _pending(self, matrices: InputGroup) -> InputGroup:
         return tuple(m for m in to_round(matrices, self._rounder.plans) if m not in self._rounder.done.weights)
 
-    def _fit_up(self, routing: Routing, error: Tensor | None) -> dict[int, Tensor]:
+    def _fit_up(self, routing: Routing, error: Tensor | None) -> dict[int, list[Tensor]]:
         """Round the gate and up projections, take the experts' output off `error`, and return what down reads."""
         rounder, module, shared, shares = self._rounder, self._module, self._shared, torch.cat(self._input_shares)
         change = shared.refit(FactoredHessian(shared.damped())) if shared.is_finite else None
-        prior, activations = _PRIOR_TOKENS * self._up.cols, {}
+        prior, activations = _PRIOR_TOKENS * self._up.cols, dict[int, list[Tensor]]()
         for number, (rows, weights) in enumerate(zip(routing.rows, routing.weights, strict=True)):
             if not len(rows):
                 continue
             if group := self._pending(tuple(module.matrices[number][:-1])):
                 sums = InputSums(self._up.cols, rows.device)
-                own_shares = shares[rows] * _normalized(weights)
-                for part, its_shares in zip(
-                    rows.split(_TOKENS_AT_ONCE), own_shares.split(_TOKENS_AT_ONCE), strict=True
-                ):
+                for part, its_shares in _in_parts(rows, shares[rows] * _normalized(weights)):
                     sums.add(group[0].inputs[0].apply(routing.x[part].float()), its_shares)
                 sums.hessian.add_(shared.hessian, alpha=prior / shared.num_tokens)
                 if rounder.accepts(group, sums):
                     weight = rounder.read(group)
                     weight = weight if change is None else weight.addmm(weight, change)
                     rounder.round(group, weight, damped(sums.hessian, round(sums.num_tokens + prior)), turns=())
-            inner = module.activations(number, routing.x[rows].float())
-            if error is not None:
-                error.index_add_(0, rows, module.output(number, inner).mul_(weights), alpha=-1)
-            activations[number] = module.matrices[number][-1].inputs[0].apply(inner).to(routing.x.dtype)
+            activations[number] = []
+            for part, its_weights in _in_parts(rows, weights):
+                inner = module.activations(number, routing.x[part].float())
+                if error is not None:
+                    error.index_add_(0, part, module.output(number, inner).mul_(its_weights), alpha=-1)
+                activations[number].append(module.matrices[number][-1].inputs[0].apply(inner).to(routing.x.dtype))
         return activations
 
-    def _fit_down(self, routing: Routing, activations: dict[int, Tensor], error: Tensor | None) -> None:
+    def _fit_down(self, routing: Routing, activations: dict[int, list[Tensor]], error: Tensor | None) -> None:
         """Round the down projections, and keep `error` up to date."""
         rounder = self._rounder
         shares = torch.cat(self._output_shares) if self._output_shares else None
         turns = rounder.turns([self._down.name], self._down.matrices)
         for number in list(activations):
-            matrix, rows, weights = self._module.matrices[number][-1], routing.rows[number], routing.weights[number]
-            x = activations.pop(number).float().mul_(weights)
+            matrix, inputs = self._module.matrices[number][-1], activations.pop(number)
             if not self._pending((matrix,)):
                 continue
-            sums, before = InputSums(matrix.cols, rows.device), matrix.weight
-            sums.add(x, token_weights(x) if shares is None else shares[rows], None if error is None else error[rows])
+            parts = list(zip(_in_parts(routing.rows[number], routing.weights[number]), inputs, strict=True))
+            sums, before = InputSums(matrix.cols, routing.x.device), matrix.weight
+            for (rows, weights), inner in parts:
+                x = inner.float() * weights
+                sums.add(
+                    x, token_weights(x) if shares is None else shares[rows], None if error is None else error[rows]
+                )
             if rounder.accepts((matrix,), sums):
                 factored, weight = FactoredHessian(hessian := sums.damped()), rounder.read((matrix,))
                 change = sums.refit(factored)
                 weight = weight if change is None else weight.add_(change)
                 rounder.round((matrix,), weight, hessian, factored=factored, turns=turns)
             if error is not None:
-                error.index_add_(0, rows, (padded_tokens(x) @ (before.float() - matrix.weight.float()).T)[: len(x)])
+                loss = (before.float() - matrix.weight.float()).T
+                for (rows, weights), inner in parts:
+                    error.index_add_(0, rows, (padded_tokens(inner.float() * weights) @ loss)[: len(rows)])
+
+
+def _in_parts(rows: Tensor, weights: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield an expert's tokens a few at a time, since a busy one may have nearly all."""
+    return zip(rows.split(TOKENS_AT_ONCE), weights.split(TOKENS_AT_ONCE), strict=True)
 
 
 def _normalized(weights: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """What GPTQ needs of the model's gradients, found in one backward sweep and kept on disk, a file for each layer."""
 
 import contextlib
+import functools
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
@@ -115,7 +116,11 @@ class _Sums:
     def add(self, traces: Mapping[Matrix, GradientTrace], num_samples: int) -> None:
         num_tokens = num_samples * self._seq_length
         for unit in self._units:
-            gradients = {matrix: traces[matrix].gradients[0] for matrix in unit.matrices if matrix in traces}
+            # A matrix that Transformers cuts apart runs once for each piece, with a gradient for that piece's rows.
+            calls = {matrix: traces[matrix].gradients for matrix in unit.matrices if matrix in traces}
+            gradients = {
+                m: functools.reduce(torch.add, (g for g in own if g.shape == own[0].shape)) for m, own in calls.items()
+            }
             if unit.num_experts:
                 if gradients and self._with_fisher and unit.name.endswith("down_proj"):
                     # A token is there once for each of its experts, with nearly the same direction.

@@ -3,10 +3,8 @@
 import torch
 from torch import Tensor
 
-from vllm_mixedq.numerics.gptq.hessian import FactoredHessian, damped, hessian_of
+from vllm_mixedq.numerics.gptq.hessian import FactoredHessian, damped, hessian_of, is_in_range
 from vllm_mixedq.planner.model.precision import padded_tokens
-
-_LARGEST = 1e30
 
 
 class InputSums:
@@ -30,9 +28,7 @@ class InputSums:
 
     @property
     def is_finite(self) -> bool:
-        """Whether the sums are finite, with room for the products that GPTQ takes of them."""
-        bounds = (torch.stack(values.aminmax()) for values in (self.hessian, *self._crosses))
-        return all(bool((own.abs() < _LARGEST).all()) for own in bounds)
+        return all(map(is_in_range, (self.hessian, *self._crosses)))
 
     @property
     def is_singular(self) -> bool:
