@@ -66,6 +66,10 @@ class Work(defaultdict[Step, float]):
         """Add `count` times the work of a forward pass through a layer."""
         self[Step.MATMUL] += count * num_tokens * layer.forward_flops(seq_length)
         self[Step.ELEMENTWISE] += count * num_tokens * layer.graph_values(seq_length) / 2
+        if self._is_quick:
+            # Each product's input and output change type, and attention stays in float32, at about half the usual rate.
+            self[Step.ELEMENTWISE] += count * num_tokens * (layer.inputs_per_token + layer.outputs_per_token)
+            self[Step.FLOAT32_MATMUL] += count * num_tokens * 4 * seq_length * layer.mixer.kv_values
         self[Step.CALL] += count * num_batches * (100 + 15 * sum(unit.num_matrices for unit in layer.units))
 
     def add_factoring(self, cols: int, num_tokens: float, *, times: float) -> None:
