@@ -32,6 +32,7 @@ def cost(folder: Path, *arguments: object) -> dict[str, float]:
         _PLAN,
         folder / "status",
         "plan",
+        "--no-measure",
         *arguments,
         "-o",
         folder / "recipe.yaml",

@@ -57,7 +57,7 @@ def measure(options: argparse.Namespace) -> Iterator[dict[str, object]]:
     for bits in options.bits:
         size = int((weights + users * one_user.cache_bytes({})) * bits / 16)
         deployment = {"gpu": f"cpu:{size}B", "context": options.context, "users": users, "overhead": 0}
-        planned = plan(options.model, data=options.calibration, rounding="clip", **deployment)
+        planned = plan(options.model, data=options.calibration, rounding="clip", measure=False, **deployment)
         reporter, problem = planned._reporter, planned._problem
         assert reporter is not None and reporter.solver is not None
         solver = reporter.solver

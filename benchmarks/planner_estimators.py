@@ -169,7 +169,8 @@ def main() -> None:
                 write_scores(network, estimator, scores)
             settings = with_text if estimator == KL or callable(estimator) else {"strategy": name}
             for bits in options.bits:
-                schemes = plan(options.model, bits=bits, menu=MODELOPT_MENU, target="cpu", **settings).schemes
+                whole = {"recipe": {"fused": "promote"}, "menu": MODELOPT_MENU, "measure": False}
+                schemes = plan(options.model, bits=bits, target="cpu", **whole, **settings).schemes
                 rows.append({"estimator": name, "budget": bits, **judge(network, schemes, samples, bases)})
                 print_row(rows[-1])
     save(options.save, rows, model=options.model, shape=options.shape)

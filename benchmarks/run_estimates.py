@@ -68,7 +68,7 @@ MODELS = {
 }
 FP8_COPIES = {"moe in FP8": "moe"}
 
-_PLAN, _QUANTIZE = "plan --bits 4.5 --target sm89", "quantize --recipe int4_g128"
+_PLAN, _QUANTIZE = "plan --bits 4.5 --target sm89 --no-measure", "quantize --recipe int4_g128"
 _GPTQ, _SAMPLES = f"{_QUANTIZE} --rounding gptq", "--num-calibration-samples"
 # A command reads TEXT where it has DATA, and otherwise the model writes its own.
 RUNS = [
@@ -80,7 +80,7 @@ RUNS = [
     *(("deep", f"{_PLAN} DATA {_SAMPLES} 2 --memory {mode}") for mode in ("full", "low_memory", "offload")),
     ("deep", f"{_PLAN} {_SAMPLES} 2 --max-seq-length 64 --memory offload"),
     ("narrow", f"{_PLAN} DATA {_SAMPLES} 64"),
-    ("vocabulary", f"plan --size 300MiB --target sm89 DATA {_SAMPLES} 2"),
+    ("vocabulary", f"plan --size 300MiB --target sm89 --no-measure DATA {_SAMPLES} 2"),
     ("moe", f"{_PLAN} DATA --memory offload"),
     *((model, f"{_PLAN} DATA --rounding gptq") for model in ("wide", "moe")),
     ("vocabulary", f"{_QUANTIZE} --rounding rtn"),

@@ -95,7 +95,9 @@ def test_arguments_that_disagree_are_refused(model, tmp_path):
             call()
 
 
-@pytest.mark.parametrize(("command", "samples", "tokens"), [("plan", 8, 256), ("quantize", 64, 256), ("eval", 16, 512)])
+@pytest.mark.parametrize(
+    ("command", "samples", "tokens"), [("plan", 8, 256), ("quantize", 160, 256), ("eval", 16, 512)]
+)
 def test_help_gives_the_defaults(mixedq, command, samples, tokens):
     words = " ".join(mixedq(command, "--help")[1].split())
     assert f"on (default {samples})" in words and f"each sample (default {tokens})" in words

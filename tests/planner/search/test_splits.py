@@ -179,7 +179,7 @@ def test_no_other_mix_of_a_size_does_less_damage():
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["planted", "mxfp4"])
 def test_a_split_plan_is_exported_and_served(source, planted, common, tmp_path):
-    folder, options = (planted, {"bits": 5}) if source == "planted" else (write_gpt_oss(tmp_path)[0], {"bits": 3.9})
+    folder, options = (planted, {"bits": 5}) if source == "planted" else (write_gpt_oss(tmp_path)[0], {"bits": 4.1})
     result = plan(folder, requantize=True, **options, **common | {"menu": f"int2_g32,{MENU}"})
     assert {unit.rpartition(".")[2] for unit in split_units(result)} >= {"qkv_proj", "gate_up_proj"}
     export = quantize(folder, result.recipe, tmp_path / "out", target="sm80")
