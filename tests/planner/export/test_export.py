@@ -187,7 +187,8 @@ def test_a_later_layer_is_refitted_to_undo_an_earlier_ones_error(dense, calibrat
 )
 def test_scales_are_folded_only_where_the_model_stays_the_same(tmp_path, calibrated, model_type, folded):
     """A router reads the norm before the experts, and Gemma's norms add one to their weight."""
-    source = write_model(tmp_path / "source", model_type)
+    # Every token takes every expert, so that a rounding error cannot change its route.
+    source = write_model(tmp_path / "source", model_type, **{"num_experts_per_tok": 4} if "moe" in model_type else {})
     before = load_file(f"{source}/model.safetensors")
     for fold in (False, True):
         folder = calibrated(source, "int8_g32", force=True, fold=fold).folder

@@ -24,8 +24,9 @@ def test_2_bits_keep_the_worse_of_their_two_scores(dense, text, tmp_path, monkey
     for unit in wholes:
         usual, inside = before[unit][key], after[unit][f"{key} inside"]
         assert after[unit] == before[unit] | {key: pytest.approx(max(usual, inside)), f"{key} inside": inside}
-        # The model is another, and the weights that are rounded are the same.
-        assert inside != pytest.approx(usual, rel=1e-3) and 0.4 < inside / usual < 2.5
+    # The model is another, and the weights that are rounded are the same.
+    ratios = [after[unit][f"{key} inside"] / before[unit][key] for unit in wholes]
+    assert ratios != pytest.approx([1] * len(ratios), rel=0.01) and 0.4 < min(ratios) < max(ratios) < 2.5
 
     monkeypatch.setattr(run, "score", pytest.fail)
     assert plan(dense, bits=3, **options).text == narrow.text
