@@ -20,6 +20,7 @@ from vllm_mixedq.planner.data.samples import load_samples
 from vllm_mixedq.planner.data.sources import DataError, DataSource
 from vllm_mixedq.planner.model import memory
 from vllm_mixedq.planner.model.layerwise import Model, default_device
+from vllm_mixedq.planner.model.precision import fast_dtype
 from vllm_mixedq.planner.model.source.files import ModelFiles
 from vllm_mixedq.planner.scoring import data_free, inside, sensitivity
 from vllm_mixedq.planner.scoring.estimate import scoring_needs
@@ -48,8 +49,7 @@ SECONDS_BETWEEN_SAVES = 15.0
 def open_model(files: ModelFiles) -> Model:
     """Open a model for scoring: in bfloat16 where the GPU is fast at it, and otherwise in float32."""
     device = default_device()
-    is_quick = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return Model(files, torch.bfloat16 if is_quick else torch.float32, device)
+    return Model(files, fast_dtype(device) if device.type == "cuda" else torch.float32, device)
 
 
 def score(

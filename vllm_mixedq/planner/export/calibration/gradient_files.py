@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from vllm_mixedq.numerics.gptq import fisher
 from vllm_mixedq.numerics.gptq.fisher import FisherBand
+from vllm_mixedq.planner.export.folder.resume import file_digest
 from vllm_mixedq.planner.model.forward import NonFiniteError
 from vllm_mixedq.planner.model.layerwise import Model
 from vllm_mixedq.planner.model.memory import Offloader, Placement
@@ -56,10 +56,10 @@ class GradientFiles:
 
     def of(self, layer_idx: int) -> LayerGradients:
         """Return a layer's statistics. If they are missing or damaged, sweep back to it from the model's end."""
-        if self._units_in(layer_idx) and not self._is_saved(layer_idx):
-            self._sweep(layer_idx)
         if not self._units_in(layer_idx):
             return LayerGradients()
+        if not self._is_saved(layer_idx):
+            self._sweep(layer_idx)
         saved = torch.load(self._path(layer_idx), map_location=self._model.device)
         bands = {name: [FisherBand(*band) for band in own] for name, own in saved.pop("bands").items()}
         return LayerGradients(bands=bands, **saved)
@@ -75,12 +75,8 @@ class GradientFiles:
     def _path(self, layer_idx: int) -> Path:
         return self._folder / f"gradients-{layer_idx}.pt"
 
-    def _digest(self, layer_idx: int) -> str:
-        with self._path(layer_idx).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-
     def _is_saved(self, layer_idx: int) -> bool:
-        return self._path(layer_idx).exists() and self._digest(layer_idx) == self.digests.get(layer_idx)
+        return self._path(layer_idx).exists() and file_digest(self._path(layer_idx)) == self.digests.get(layer_idx)
 
     def _sweep(self, lowest: int) -> None:
         model, left = self._model, list(range(lowest, len(self._model.layers)))
@@ -100,7 +96,7 @@ class GradientFiles:
         bands = {name: [tuple(band) for band in own] for name, own in found.bands.items()}
         with scratch_errors(self._folder), self._path(layer_idx).open("wb") as file:
             torch.save(vars(found) | {"bands": bands}, file)
-        self.digests[layer_idx] = self._digest(layer_idx)
+        self.digests[layer_idx] = file_digest(self._path(layer_idx))
 
 
 class _Sums:

@@ -103,7 +103,7 @@ class Progress:
         if self._pending:
             path = self._folder / f"{len(self._parts) + 1}.partial"
             _save(self._pending, path)
-            self._parts.append(_Part(path.name, list(self._pending), self._pending_bytes, _digest(path)))
+            self._parts.append(_Part(path.name, list(self._pending), self._pending_bytes, file_digest(path)))
             self._pending, self._pending_bytes = {}, 0
 
     def _resume(self) -> bool:
@@ -113,7 +113,7 @@ class Progress:
             if record["key"] == self._key:
                 self._parts = [_Part(*part) for part in record["parts"]]
                 left = (part for shard, parts in self._shards().items() if not shard.exists() for part in parts)
-                if all(_digest(self._folder / part.file) == part.digest for part in left):
+                if all(file_digest(self._folder / part.file) == part.digest for part in left):
                     self.steps_done, self.state = record["steps_done"], record["state"]
                     return True
         self._parts = []
@@ -136,6 +136,6 @@ def _save(tensors: dict[str, Tensor], path: Path) -> None:
         save_file(tensors, partial, {"format": "pt"})
 
 
-def _digest(path: Path) -> str:
+def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
